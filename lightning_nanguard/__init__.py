@@ -1,0 +1,52 @@
+"""PyTorch Lightning callbacks that watch for NaNs, keep them out of a run and say where they came from."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_nanguard.callbacks.activation_monitor import ActivationMonitor
+    from lightning_nanguard.callbacks.gradient_monitor import GradientMonitor
+    from lightning_nanguard.callbacks.keep_in_float32 import KeepInFloat32
+    from lightning_nanguard.callbacks.loss_scale_monitor import LossScaleMonitor
+    from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
+    from lightning_nanguard.diagnosis.reproduction import replay
+    from lightning_nanguard.diagnosis.sandbox import is_replaying
+    from lightning_nanguard.records import Cause, Incident, TrainingHaltedError
+
+__all__ = [
+    "ActivationMonitor",
+    "Cause",
+    "GradientMonitor",
+    "Incident",
+    "KeepInFloat32",
+    "LossScaleMonitor",
+    "NanGuardCallback",
+    "TrainingHaltedError",
+    "is_replaying",
+    "replay",
+]
+
+# TensorBoard imports this package at every start, and must not wait for torch and Lightning.
+_HOMES = {
+    "ActivationMonitor": "callbacks.activation_monitor",
+    "Cause": "records",
+    "GradientMonitor": "callbacks.gradient_monitor",
+    "Incident": "records",
+    "KeepInFloat32": "callbacks.keep_in_float32",
+    "LossScaleMonitor": "callbacks.loss_scale_monitor",
+    "NanGuardCallback": "callbacks.nan_guard",
+    "TrainingHaltedError": "records",
+    "is_replaying": "diagnosis.sandbox",
+    "replay": "diagnosis.reproduction",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,70 @@
+"""Writing to any fsspec location so that a file is whole or absent."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, Literal
+
+from fsspec.core import url_to_fs
+
+
+def join(folder: str, name: str) -> str:
+    return posixpath.join(folder, name)
+
+
+def exists(path: str) -> bool:
+    filesystem, inner = url_to_fs(path)
+    return bool(filesystem.exists(inner))
+
+
+def remove(path: str) -> None:
+    filesystem, inner = url_to_fs(path)
+    if filesystem.exists(inner):
+        filesystem.rm(inner, recursive=True)
+
+
+def partial_name(path: str) -> str:
+    folder, name = posixpath.split(path)
+    return join(folder, f".{name}.partial")
+
+
+def rename(source: str, target: str) -> None:
+    filesystem, inner = url_to_fs(source)
+    destination = url_to_fs(target)[1]
+    filesystem.makedirs(posixpath.dirname(destination), exist_ok=True)
+    filesystem.mv(inner, destination, recursive=filesystem.isdir(inner))
+
+
+@contextmanager
+def whole(path: str) -> Iterator[str]:
+    """Yield a hidden name to write a file or folder under, and give it its real name once that has worked."""
+    partial = partial_name(path)
+    try:
+        yield partial
+        rename(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            remove(partial)
+        raise
+
+
+def opened(path: str, mode: Literal["rb", "wb"]) -> BinaryIO:
+    filesystem, inner = url_to_fs(path)
+    if mode == "wb":
+        filesystem.makedirs(posixpath.dirname(inner), exist_ok=True)
+    file: BinaryIO = filesystem.open(inner, mode)
+    return file
+
+
+def write(path: str, text: str) -> None:
+    with whole(path) as partial, opened(partial, "wb") as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def read(path: str, limit: int) -> bytes:
+    """A file's bytes, or a `ValueError` if there are more than `limit`."""
+    with opened(path, "rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"larger than {limit:,} bytes")
+    return data
