@@ -1,0 +1,1 @@
+"""Measuring: what a step did to the loss, gradients, buffers and loss scale."""

@@ -1,0 +1,67 @@
+"""Notices a buffer that was finite when the step began and no longer is."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_nanguard import tensors
+from lightning_nanguard.measure.scan import Scan, Squares, to_host
+from lightning_nanguard.state import StepState
+
+
+def _badness(squares: Any) -> Any:
+    """0 for finite, 1 for Inf and 2 for NaN, from an array or a tensor."""
+    return (squares == np.inf) * 1 + (squares != squares) * 2
+
+
+class Buffers:
+    """Compares each buffer's norm with its last one, so that a mask full of -inf raises no suspicion."""
+
+    def __init__(self, step_state: StepState, device: torch.device) -> None:
+        self._state = step_state
+        self._device = device
+        self._planned_for: object = None
+        self._watched: list[tuple[dict[str, Any], str]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._state.slots)
+
+    def _plan(self) -> None:
+        self._planned_for = self._state.slots
+        self._watched = [
+            (table, key) for _, table, key in self._state.slots if table[key] is None or tensors.is_float(table[key])
+        ]
+        unset = torch.zeros(1, device=self._device)
+        self._scan = Scan([unset if table[key] is None else table[key] for table, key in self._watched], self._device)
+        self._set_usual(np.zeros(len(self._watched), dtype=np.int64))
+
+    def _set_usual(self, usual: np.ndarray) -> None:
+        self._usual = usual
+        self._all_finite = not usual.any()
+        self._usual_on_device = torch.as_tensor(usual, device=self._device)
+
+    def scan(self) -> Squares:
+        if self._planned_for is not self._state.slots:
+            self._plan()
+        return self._scan([table.get(key) for table, key in self._watched])
+
+    def got_worse(self, squares: np.ndarray) -> bool:
+        return not np.isfinite(squares.sum()) and bool((_badness(squares) > self._usual).any())
+
+    def got_worse_on_device(self, squares: Squares) -> Tensor:
+        worse: Tensor = _badness(torch.as_tensor(squares, device=self._device)) > self._usual_on_device
+        return worse.any()
+
+    def accept(self, squares: Squares) -> None:
+        """Take the buffers of a step that was no fault as the ones to compare with."""
+        (squares,) = to_host([squares])
+        if not (self._all_finite and np.isfinite(squares.sum())) and (_badness(squares) != self._usual).any():
+            self._set_usual(_badness(squares))
+
+    def turned_nonfinite(self) -> list[str]:
+        slots = {name: (position, table.get(key)) for position, (name, table, key) in enumerate(self._state.slots)}
+        bad = tensors.find_nonfinite({name: buffer for name, (_, buffer) in slots.items() if buffer is not None})
+        before = ((name, self._state.buffers.saved(slots[name][0])) for name in bad)
+        return [name for name, saved in before if saved is None or not tensors.count_nonfinite(saved)]

@@ -1,0 +1,114 @@
+"""One fast read of many tensors, giving the squared norm of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_nanguard import compat, tensors
+
+Squares: TypeAlias = np.ndarray | Tensor
+"""An array if it was computed on the host, or a tensor that may still be on its way."""
+
+_SMALL = 8192
+_SCRATCH = 131_072
+
+
+@dataclass(slots=True)
+class _Pack:
+    """Small tensors that are copied side by side into the scratch space, and reduced by a single call."""
+
+    indices: list[int]
+    where: np.ndarray
+    views: list[Tensor]
+    starts: np.ndarray
+    flat: np.ndarray
+
+
+class Scan:
+    """Squared norms of tensors that keep their shapes from call to call, as gradients do.
+
+    On an accelerator this is one fused kernel. On a CPU that kernel is a loop that costs more per small tensor than
+    the arithmetic does and uses one thread, so small tensors are packed and large ones go to BLAS.
+    """
+
+    def __init__(self, like: Sequence[Tensor], device: torch.device, may_pack: bool = True) -> None:
+        self._device = device
+        self._count = len(like)
+        self._packs: list[_Pack] = []
+        self._large: list[int] = []
+        self._on_host = may_pack and all(map(_is_plain, like))
+        if self._on_host:
+            self._plan(like)
+
+    def _plan(self, like: Sequence[Tensor]) -> None:
+        groups: list[list[int]] = []
+        used = _SCRATCH
+        for index, tensor in enumerate(like):
+            if (size := tensor.numel()) > _SMALL:
+                self._large.append(index)
+            elif size:
+                if used + size > _SCRATCH:
+                    groups.append([])
+                    used = 0
+                groups[-1].append(index)
+                used += size
+        scratch = torch.zeros(_SCRATCH if len(groups) > 1 else used if groups else 0, dtype=torch.float32, device="cpu")
+        for indices in groups:
+            sizes = [like[index].numel() for index in indices]
+            flat = scratch[: sum(sizes)]
+            views = [part.view(like[index].shape) for index, part in zip(indices, flat.split(sizes), strict=True)]
+            self._packs.append(_Pack(indices, np.array(indices), views, np.cumsum([0, *sizes[:-1]]), flat.numpy()))
+
+    def __call__(self, items: Sequence[Tensor | None]) -> Squares:
+        if self._on_host:
+            try:
+                return self._scan_on_host(items)
+            except (RuntimeError, TypeError):  # A tensor is sparse, or has changed its shape.
+                self._on_host = False
+        return tensors.squared_norms(items, self._device)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _scan_on_host(self, items: Sequence[Tensor | None]) -> np.ndarray:
+        squares = np.zeros(self._count)
+        for pack in self._packs:
+            sources = [items[index] for index in pack.indices]
+            present = [source.detach() if source.requires_grad else source for source in sources if source is not None]
+            views = pack.views
+            if len(present) < len(views):
+                pack.flat.fill(0)
+                views = [view for view, source in zip(views, sources, strict=True) if source is not None]
+            if present:
+                compat.copy_all(views, present)
+                squares[pack.where] = np.add.reduceat(np.square(pack.flat, out=pack.flat), pack.starts)
+        for index in self._large:
+            if (tensor := items[index]) is None:
+                continue
+            if tensor.dtype is torch.float32 and tensor.is_contiguous() and not tensor.requires_grad:
+                flat = tensor.view(-1)
+                squares[index] = flat.dot(flat).item()
+            else:
+                squares[index] = tensors.squared_norms([tensor], tensor.device).item()
+        return squares
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    plain_type = type(tensor) in (Tensor, torch.nn.Parameter) and not is_lazy(tensor)
+    return plain_type and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_complex()
+
+
+def to_host(parts: Sequence[Squares]) -> list[np.ndarray]:
+    """Fetch all of `parts` as flat arrays, waiting for the device once."""
+    remote = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
+    fetched = iter(())  # type: ignore[var-annotated]
+    if remote:
+        flat = torch.cat([part.reshape(-1).float().to(remote[0].device) for part in remote]).cpu()
+        fetched = iter(flat.split([part.numel() for part in remote]))
+    return [
+        part if isinstance(part, np.ndarray) else (part if part.is_cpu else next(fetched)).double().reshape(-1).numpy()
+        for part in parts
+    ]
