@@ -1,0 +1,1 @@
+"""The NanGuard tab in TensorBoard. Nothing here imports torch or Lightning."""

@@ -1,0 +1,1 @@
+"""Reporting: the loggers, the TensorBoard tab's data and the incident folders."""

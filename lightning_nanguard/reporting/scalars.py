@@ -1,0 +1,75 @@
+"""Which scalars a step gets, and when."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lightning_nanguard import tags
+from lightning_nanguard.records import Reading
+from lightning_nanguard.reporting.loggers import Loggers
+
+_MAX_BLOCKS = 32
+_MAX_NONFINITE_TAGS = 32
+
+
+def group_into_blocks(names: Sequence[str]) -> list[str]:
+    """Give each parameter a block: its module's name, cut as deep as leaves a few dozen blocks at most."""
+    paths = [name.split(".")[:-1] or [name] for name in names]
+    blocks = ["model"] * len(names)
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        deeper = [".".join(path[:depth]) for path in paths]
+        distinct = list(dict.fromkeys(deeper))
+        if len(distinct) > _MAX_BLOCKS:
+            if len(set(blocks)) >= _MAX_BLOCKS // 4:
+                break
+            # A long stack of layers: neighbours share a block.
+            size = math.ceil(len(distinct) / _MAX_BLOCKS)
+            runs = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+            labels = {name: "_to_".join(dict.fromkeys([run[0], run[-1]])) for run in runs for name in run}
+            return [labels[name] for name in deeper]
+        blocks = deeper
+    return blocks
+
+
+class Scalars:
+    """Writes the loss scale's scalars, the gradients', or both. No value that it writes is NaN or Inf."""
+
+    def __init__(self, loggers: Loggers, scale: bool, gradients: bool, nonfinite_tags: list[str]) -> None:
+        self._loggers = loggers
+        self._scale, self._gradients = scale, gradients
+        self._nonfinite_tags = nonfinite_tags
+
+    def set_parameters(self, names: Sequence[str]) -> None:
+        blocks = group_into_blocks(names)
+        numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks))}
+        self._block_tags = [tags.BLOCK_NORM + block for block in numbers]
+        self._block_numbers = np.array([numbers[block] for block in blocks], dtype=np.intp)
+
+    def write(self, step: int, reading: Reading, totals: Mapping[str, float]) -> None:
+        common: dict[str, float] = {}
+        boards_only: dict[str, float] = {}
+        if self._scale:
+            common.update(totals)
+            if reading.scale is not None:
+                common["loss_scale"] = reading.scale
+                common["loss_scale_log2"] = math.log2(reading.scale) if reading.scale > 0 else math.nan
+        if self._gradients:
+            common["grad_norm"] = reading.grad_norm
+            common["nonfinite_parameters"] = len(reading.gradients)
+            if self._loggers.boards:
+                boards_only = self._per_parameter(reading)
+        self._loggers.scalars(
+            step,
+            {tags.SCALARS + name: float(value) for name, value in common.items() if math.isfinite(value)},
+            {tag: value for tag, value in boards_only.items() if math.isfinite(value)},
+        )
+
+    def _per_parameter(self, reading: Reading) -> dict[str, float]:
+        known = self._nonfinite_tags
+        known += [name for name in reading.gradients if name not in known][: _MAX_NONFINITE_TAGS - len(known)]
+        values = {tags.NONFINITE + name: reading.gradients.get(name, 0.0) for name in known}
+        if len(reading.norms) == len(self._block_numbers):
+            norms = np.sqrt(np.bincount(self._block_numbers, reading.norms**2))
+            values.update(zip(self._block_tags, norms.tolist(), strict=True))
+        return values
