@@ -1,0 +1,1 @@
+"""Acting: skipping, rolling back, halting and keeping ruined weights off the disk."""
