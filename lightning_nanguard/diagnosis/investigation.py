@@ -1,0 +1,157 @@
+"""One diagnosis on one rank: a traced replay, then the experiments."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard import compat, prose
+from lightning_nanguard.capture import MicroBatch
+from lightning_nanguard.diagnosis import advice, findings, values
+from lightning_nanguard.diagnosis.origins import Origin
+from lightning_nanguard.diagnosis.overflow import Fp32Search
+from lightning_nanguard.diagnosis.provenance import Tracer, is_pointwise, op_name
+from lightning_nanguard.diagnosis.replayer import Failure, Replayer, Variation
+from lightning_nanguard.diagnosis.rows import RowSearch
+from lightning_nanguard.diagnosis.watchdog import Interruption, OutOfTime, Watchdog
+from lightning_nanguard.records import Cause
+
+
+def reason(error: BaseException) -> str:
+    if isinstance(error, OutOfTime):
+        return "it ran past `diagnosis_timeout`"
+    if isinstance(error, Interruption):
+        return "it needs the other ranks"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "it ran out of memory"
+    return f"it raised {prose.error_summary(error)}"
+
+
+class _Seen(Interruption):
+    pass
+
+
+class _InputReader(Watchdog):
+    """Stops at the forward op that makes a given autograd node, and reads what goes into it."""
+
+    def __init__(self, deadline: float, origin: Origin) -> None:
+        super().__init__(deadline)
+        self._origin = origin
+        self._first_node = compat.newest_node_number()
+        self.inputs = ""
+
+    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        name = op_name(op)
+        if compat.newest_node_number() - self._first_node >= (self._origin.node or 0) and name != "detach":
+            is_itself = name.strip("_") == self._origin.op
+            self.inputs = values.describe_inputs(name, named, self._origin.position, is_itself and is_pointwise(op))
+            raise _Seen
+        return op(*args, **kwargs)
+
+
+class Investigation:
+    def __init__(self, replayer: Replayer, micro_batch: MicroBatch, deadline: float, rank: int) -> None:
+        self._replayer, self._micro_batch, self._rank = replayer, micro_batch, rank
+        self._deadline = deadline
+        self._usual = Variation()
+
+    def _trace(
+        self, change: Variation, may_communicate: Callable[[], bool] | None = None
+    ) -> tuple[Failure | None, Tracer]:
+        tracer = Tracer(self._replayer.model, self._deadline, may_communicate)
+        return self._replayer.run(self._micro_batch, tracer, change), tracer
+
+    def _fails(self, **change: Any) -> bool:
+        variation = replace(self._usual, **change)
+        return self._replayer.run(self._micro_batch, Watchdog(self._deadline), variation) is not None
+
+    def trace(self) -> Failure | None:
+        failure, _ = self._trace(self._usual)
+        if failure and failure.taint and failure.taint.origin.source == "attribute":
+            # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
+            cleaned = Variation(clean_attributes=True)
+            if (beneath := self._trace(cleaned)[0]) is not None:
+                self._usual, failure = cleaned, beneath
+        return failure
+
+    def trace_together(self, may_communicate: Callable[[], bool]) -> Failure | None:
+        """Replay along with the other ranks. Only what began on this one counts."""
+        failure, tracer = self._trace(self._usual, may_communicate)
+        if failure is not None and failure.taint is not None and failure.taint.origin.source != "remote":
+            return failure
+        if tracer.sent is None:
+            return None
+        part = "gradient" if tracer.sent.origin.source == "backward" else "loss"
+        return Failure(part, failure.name if failure else "another rank's shard", tracer.sent)  # type: ignore[arg-type]
+
+    def explain(self, failure: Failure, experiment: bool, notes: findings.Facts) -> Cause:
+        assert failure.taint is not None
+        origin = failure.taint.origin
+        self._usual = replace(self._usual, forward_only=failure.part != "gradient")
+        guesses = failure.taint.rows + (origin.earlier.rows if origin.earlier else ())
+        rows = RowSearch(None if self._micro_batch.iterated else self._micro_batch.batch, guesses)
+        inputs = self._read_inputs(origin) if experiment and origin.source == "backward" else origin.inputs
+        cause, headline, facts = findings.traced(failure, inputs, self._rank)
+        more: findings.Facts = []
+        if experiment and cause.phase != "state":
+            try:
+                rows.run(lambda batch: self._fails(batch=batch))
+            except (Exception, Interruption) as error:
+                more.append(("Cut short", f"the search for the rows: {reason(error)}"))
+            if cause.phase != "input":
+                cause = self._try_precisions(cause, more)
+        if cause.phase != "state" and (experiment or rows.rows):
+            cause = replace(cause, rows=rows.rows)
+            facts.append(("Rows", str(rows)))
+        return replace(cause, evidence=prose.evidence(headline, [*facts, *more, *notes]))
+
+    def _read_inputs(self, origin: Origin) -> str:
+        reader = _InputReader(self._deadline, origin)
+        try:
+            self._replayer.run(self._micro_batch, reader, self._usual)
+        except (Exception, Interruption):
+            return reader.inputs
+        return ""
+
+    def _try_precisions(self, cause: Cause, facts: findings.Facts) -> Cause:
+        replayer = self._replayer
+        half = replayer.autocast_dtype or next((weight.dtype for weight in replayer.model.parameters()), None)
+        if half not in (torch.float16, torch.bfloat16):
+            return cause
+
+        def trace(modules: tuple[str, ...], seed: int | None) -> tuple[Failure | None, Tracer]:
+            return self._trace(replace(self._usual, fp32_modules=modules, seed=seed))
+
+        search = Fp32Search(replayer.model, trace)
+        try:
+            if self._fails(dtype=torch.float32):
+                facts.append(("In fp32", "the step fails too, so the precision is not to blame"))
+                return cause
+            facts.append(("In fp32", "the step is finite, so the precision is to blame"))
+            if cause.phase == "forward":
+                cause = replace(cause, advice=advice.OVERFLOW)
+            if replayer.autocast_dtype is not torch.float16:
+                return cause
+            finite = not self._fails(dtype=torch.bfloat16)
+            facts.append(("In bf16", 'it is finite too: `precision="bf16-mixed"` would do' if finite else "it fails"))
+            search.run(cause.module or "")
+            if search.found is None:
+                facts.append(("No fix", "no set of submodules, kept in fp32, made the step finite"))
+        except (Exception, Interruption) as error:
+            facts.append(("Cut short", f"the replay in other precisions: {reason(error)}"))
+        if (found := search.found) is None:
+            return cause
+        draws = f" under {found.draws} sets of random draws" if found.draws > 1 else ""
+        share = f"{found.fp16_share:.1%} of the parameters stay in fp16"
+        facts.append(
+            (
+                "Tested fix",
+                f"with {prose.count(len(found.modules), 'module')} in fp32 the step is finite{draws}; {share}",
+            )
+        )
+        facts.append(("Paste", f"KeepInFloat32(modules={json.dumps(found.modules, ensure_ascii=False)})"))
+        fix = advice.FP32_MODULES if cause.phase == "forward" else f"{cause.advice} Or use the tested fix above."
+        return replace(cause, fp32_modules=found.modules, advice=fix)

@@ -1,0 +1,79 @@
+"""Finds the guilty rows of a batch by experiment."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard import batches, prose
+
+_GUESSES_TRIED = 3
+_TILED_REPLAYS = 24
+_ROWS_TRIED_SINGLY = 8
+
+
+def _rearranged(batch: Any, order: Sequence[int]) -> Any:
+    def pick(tensor: Tensor) -> Tensor:
+        return tensor[list(order)] if tensor.dim() and len(tensor) == len(order) else tensor
+
+    return batches.map_tensors(batch, pick)
+
+
+class RowSearch:
+    """Every experiment keeps the batch's shape, and with it the random draws. `rows` and `verdict` are always true."""
+
+    def __init__(self, batch: Any, guesses: Sequence[tuple[bool, tuple[int, ...]]]) -> None:
+        self._batch = batch
+        self._length = batches.length(batch) or 0
+        self._guesses = list(dict.fromkeys(rows for _, rows in sorted(guesses, key=lambda guess: not guess[0])))
+        self.rows = next((rows for plain, rows in guesses if plain), None)
+        self.verdict = "read off the non-finite values, not confirmed"
+
+    def run(self, fails: Callable[[Any], bool]) -> None:
+        if self._length == 1:
+            self.rows, self.verdict = (0,), "the only one"
+        if self._length <= 1:
+            return
+        tried = self._guesses[:_GUESSES_TRIED]
+        if any(self._confirm(rows, fails) for rows in tried):
+            return
+        tiled = self._tile(fails)
+        if tiled and len(tiled) < self._length and (tiled in tried or not self._confirm(tiled, fails)):
+            self.rows, self.verdict = self.rows or tiled, "not confirmed: the step still fails without them"
+        elif self.rows and not self.verdict.startswith("confirmed"):
+            self.verdict = "not confirmed: a good row in their place fails too, so position or chance may be to blame"
+        elif tiled and not self.rows:
+            self.verdict = "every row fails, also when it fills the batch alone"
+
+    def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
+        good = min(set(range(self._length)) - set(rows))
+        if fails(_rearranged(self._batch, [good if row in rows else row for row in range(self._length)])):
+            return False
+        self.rows = rows
+        self.verdict = f"confirmed: with a good row in {'its' if len(rows) == 1 else 'their'} place the step is finite"
+        return True
+
+    def _tile(self, fails: Callable[[Any], bool]) -> tuple[int, ...] | None:
+        """The rows that fail when they fill the batch, found by halving. `None` if there are too many to find."""
+        everything = range(self._length)
+        waiting = [everything[row : row + 1] for row in everything]
+        if self._length > _ROWS_TRIED_SINGLY:
+            waiting = [everything[: self._length // 2], everything[self._length // 2 :]]
+        guilty = []
+        for _ in range(_TILED_REPLAYS):
+            if not waiting:
+                break
+            group = waiting.pop(0)
+            if fails(_rearranged(self._batch, [group[row % len(group)] for row in everything])):
+                if len(group) == 1:
+                    guilty.append(group[0])
+                else:
+                    waiting += [group[: len(group) // 2], group[len(group) // 2 :]]
+                    if len(waiting) > _ROWS_TRIED_SINGLY:
+                        break
+        return None if waiting else tuple(sorted(guilty))
+
+    def __str__(self) -> str:
+        if self.rows is None:
+            return self.verdict if self.verdict.startswith("every") else "no single row was found to blame"
+        return f"{prose.listing(self.rows, 10)} of {self._length:,} ({self.verdict})"

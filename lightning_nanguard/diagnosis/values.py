@@ -1,0 +1,102 @@
+"""What a tensor, or the inputs of an op, held."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard import prose, tensors
+
+Position = tuple[tuple[int, ...], tuple[int, ...]]
+"""A shape, and an index into it."""
+
+
+class Contents(NamedTuple):
+    nan: bool = False
+    plus_inf: bool = False
+    minus_inf: bool = False
+    peak: float = 0.0
+    """The largest magnitude, if all values are finite."""
+
+    @property
+    def bad(self) -> bool:
+        return self.nan or self.plus_inf or self.minus_inf
+
+    def __str__(self) -> str:
+        return "NaN" if self.nan else "inf" if self.plus_inf else "-inf"
+
+
+def contents(tensor: Tensor) -> Contents:
+    if not tensors.is_float(tensor) or not (numbers := tensors.values(tensor)).numel():
+        return Contents()
+    low, high = (bound.item() for bound in torch.aminmax(numbers))
+    if math.isnan(high):
+        return Contents(nan=True)
+    return Contents(False, high == math.inf, low == -math.inf, max(-low, high))
+
+
+def bad_mask(tensor: Tensor) -> Tensor | None:
+    return ~tensor.isfinite() if tensor.layout is torch.strided and not tensor.is_nested else None
+
+
+def first_bad(tensor: Tensor) -> Position | None:
+    if (mask := bad_mask(tensor)) is None:
+        return None
+    flat = mask.reshape(-1).to(torch.uint8).argmax()
+    return tuple(mask.shape), tuple(int(i) for i in torch.unravel_index(flat, mask.shape)) if mask.dim() else ()
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    numbers = tensors.values(tensor)
+    return numbers.abs().nan_to_num(0, 0, 0).max().item() if numbers.numel() else 0.0
+
+
+def describe_inputs(name: str, named: Mapping[str, Any], position: Position | None, pointwise: bool) -> str:
+    """For an elementwise op, its arguments at `position`, as a call. For any other, the range of each tensor."""
+    arguments = {key: value for key, value in named.items() if key != "out"}
+    inputs = [value for value in arguments.values() if isinstance(value, Tensor) and not value.is_complex()]
+    if pointwise and position and inputs and all(bad_mask(tensor) is not None for tensor in inputs):
+        shape, index = position
+        if torch.broadcast_shapes(*(tensor.shape for tensor in inputs)) == shape:
+            shown = [
+                prose.number(float(value.expand(shape)[index] if isinstance(value, Tensor) else value))
+                for key, value in arguments.items()
+                if key != "reduction" and (any(value is tensor for tensor in inputs) or type(value) in (int, float))
+            ]
+            return f"{name}({', '.join(shown)})" + (f" at {list(index)} of {list(shape)}" if shape else "")
+    ranges = [
+        f"{'input' if key == 'self' else key} {_range(value)}"
+        for key, value in arguments.items()
+        if isinstance(value, Tensor) and value.numel()
+    ]
+    return "; ".join(ranges[:4])
+
+
+def _range(tensor: Tensor) -> str:
+    numbers = tensors.values(tensor)
+    finite = numbers[numbers.isfinite()].double() if tensors.is_float(tensor) else numbers.double()
+    parts = []
+    if finite.numel():
+        low, high = (prose.number(bound.item()) for bound in torch.aminmax(finite))
+        parts.append(f"all {low}" if low == high else f"from {low} to {high}")
+    if bad := numbers.numel() - finite.numel():
+        parts.append(f"{bad:,} {contents(tensor)}")
+    return f"{'' if tensor.is_nested else list(tensor.shape)} {' and '.join(parts)}"
+
+
+def row_guesses(tensor: Tensor, length: int) -> list[tuple[bool, tuple[int, ...]]]:
+    """Ways to read a batch's rows off a tensor in which some are bad, and whether each is the plain one."""
+    if not tensor.dim() or (mask := bad_mask(tensor)) is None:
+        return []
+    layouts = []
+    if len(mask) % length == 0:
+        layouts.append((len(mask) == length, mask.reshape(length, -1)))
+        if len(mask) > length:  # Time first, then flattened.
+            layouts.append((False, mask.reshape(len(mask) // length, length, -1).transpose(0, 1)))
+    if mask.dim() > 1 and mask.shape[1] == length:
+        layouts.append((False, mask.transpose(0, 1)))
+    guesses = [(plain, tuple(rows.flatten(1).any(1).nonzero().flatten().tolist())) for plain, rows in layouts]
+    return [(plain, rows) for plain, rows in guesses if 0 < len(rows) < length or (plain and length == 1)]
