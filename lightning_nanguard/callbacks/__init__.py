@@ -1,0 +1,1 @@
+"""The Lightning hooks, one callback a file."""

@@ -1,0 +1,15 @@
+from lightning_nanguard.callbacks.base import Monitor
+
+
+class GradientMonitor(Monitor):
+    """Logs the norms of the gradients and which of them are not finite. It changes nothing.
+
+    Every logger gets ``nanguard/grad_norm``, unscaled and before clipping, and ``nanguard/nonfinite_parameters``.
+    TensorBoard also gets ``nanguard_grad_norm/<block>``, ``nanguard_nonfinite/<parameter>`` and the NanGuard tab.
+
+    Example::
+
+        trainer = Trainer(callbacks=[GradientMonitor()])
+    """
+
+    _logs_gradients = True

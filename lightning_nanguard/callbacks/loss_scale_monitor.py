@@ -1,0 +1,15 @@
+from lightning_nanguard.callbacks.base import Monitor
+
+
+class LossScaleMonitor(Monitor):
+    """Logs the AMP loss scale and the steps that the scaler skips. It changes nothing.
+
+    Under ``nanguard/`` it logs ``loss_scale``, ``loss_scale_log2``, ``skip_rate`` and the running totals
+    ``skipped_steps``, ``overflows`` and ``faults``. It explains the first routine overflow in plain words.
+
+    Example::
+
+        trainer = Trainer(precision="16-mixed", callbacks=[LossScaleMonitor()])
+    """
+
+    _logs_gradients = False
