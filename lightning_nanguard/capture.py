@@ -31,7 +31,7 @@ class MicroBatch:
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
 
     @property
-    def position(self) -> dict[str, int]:
+    def position(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("total_batch_idx", "batch_idx", "epoch", "global_step")}
 
     @property

@@ -18,7 +18,6 @@ from torchmetrics import Metric
 from lightning_nanguard import shadow
 
 FSDP_PREFIX = "_fsdp_wrapped_module."
-COMPILE_PREFIX = "_orig_mod."
 
 
 def is_a(instance: object, class_name: str) -> bool:
@@ -146,6 +145,11 @@ def is_normalization(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
+def uncompiled_name(name: str) -> str:
+    """The name that a module or parameter has when no part of the model is compiled."""
+    return f"{name}.".replace("_orig_mod.", "").removesuffix(".")
+
+
 def is_compiled(module: nn.Module) -> bool:
     own = getattr(module, "_compiler_ctx", None) or module._compiled_call_impl
     return own is not None or is_a(module, "OptimizedModule")
@@ -181,10 +185,6 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def reset_sharded_step(trainer: Trainer) -> None:
-    """Bring FSDP back to where it is between steps, after a step that was left in the middle."""
-
-
 # The GradScaler
 
 
@@ -206,7 +206,7 @@ def unscales_itself(optimizer: Optimizer) -> bool:
 
 
 def running_node() -> Any:
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return torch._C._current_autograd_node()
 
 
 def node_number(node: Any) -> int:
@@ -214,7 +214,7 @@ def node_number(node: Any) -> int:
 
 
 def newest_node_number() -> int:
-    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def custom_function_name(node: Any) -> str | None:

@@ -59,4 +59,5 @@ class Ledger:
                 " Upgrade lightning-nanguard to resume from it."
             )
         values = {name: state[name] for name in cls.__dataclass_fields__}
-        return cls(**values | {"incidents": list(map(incident_from_dict, state["incidents"]))})
+        values["incidents"] = list(map(incident_from_dict, state["incidents"]))
+        return cls(**values)

@@ -88,9 +88,15 @@ def _facts(cause: "Cause") -> list[tuple[str, str | None]]:
     return [(label, text) for label, _, text in (line.partition(": ") for line in lines)]
 
 
+def _wrap(text: str, start: str, margin: str) -> list[str]:
+    """Break `text` into lines, but never within a `code span`."""
+    glued = re.sub("`[^`]*`", lambda span: span[0].replace(" ", "\0"), printable(text))
+    wrapper = textwrap.TextWrapper(_WIDTH, start, margin, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in wrapper.wrap(glued)]
+
+
 def _layout(title: str, rows: Iterable[tuple[str, str | None]]) -> str:
-    margin = " " * (_LABEL_WIDTH + 2)
-    lines = textwrap.wrap(title, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    lines = _wrap(title, "", "  ")
     for label, text in rows:
         if not text:
             continue
@@ -98,12 +104,5 @@ def _layout(title: str, rows: Iterable[tuple[str, str | None]]) -> str:
         if label in _VERBATIM:
             lines.append(start + ("    " if label == "Source" else "") + text)
         else:
-            lines += textwrap.wrap(
-                text,
-                _WIDTH,
-                initial_indent=start,
-                subsequent_indent=margin,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+            lines += _wrap(text, start, " " * len(start))
     return printable("\n".join(lines))

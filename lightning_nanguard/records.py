@@ -25,7 +25,7 @@ class Verdict(IntEnum):
 
 @dataclass(slots=True)
 class Reading:
-    """What was measured ahead of an optimizer step. All but `norms` is the same on every rank."""
+    """What was measured ahead of an optimizer step. All but the arrays is the same on every rank."""
 
     verdict: Verdict
     loss: float
@@ -34,6 +34,8 @@ class Reading:
     grad_norm: float
     norms: "np.ndarray"
     """Each parameter's unscaled gradient norm, in model order."""
+    weight_norms: "np.ndarray | None" = None
+    """Likewise each weight's norm, on some steps."""
     gradients: dict[str, float] = field(default_factory=dict)
     """The non-finite fraction of each gradient that has one."""
     buffers: tuple[str, ...] = ()

@@ -66,9 +66,8 @@ class Response:
 
     def start(self) -> None:
         self._watch.step = compat.logger_step(self._trainer)
-        if self._scaler is not None and self._protects:
-            if (scales := scale.revive(self._scaler, self._config.min_loss_scale)) is not None:
-                self._notices.revived_scale(*scales)
+        if self._scaler and self._protects and (scales := scale.revive(self._scaler, self._config.min_loss_scale)):
+            self._notices.revived_scale(*scales)
         if (ruin := self.health.find()) is None:
             self._snapshots.take(self._watch.step, vouched=True)
             return
@@ -175,7 +174,7 @@ class Response:
             return self._diagnoser.explain_ruin(ruin)
         if reading is None or (reading.verdict is Verdict.OVERFLOW and policy.grad_norm.climbing):
             return self._diagnoser.explain_divergence("gradient norm", policy.grad_norm.climb())
-        return self._diagnoser.explain_fault(reading, fields)
+        return self._diagnoser.explain_fault(reading, fields, self._watch.meter.weight_norms.sudden_growth())
 
     def _respond(self, decision: Decision, finding: Finding, reading: Reading | None, ruin: Ruin | None) -> Halt | None:
         step, finite = self._watch.step, ruin is None

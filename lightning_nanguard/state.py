@@ -20,14 +20,18 @@ from lightning_nanguard import compat, tensors
 _MT19937_BYTES = 625 * 4
 
 
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module, duplicates: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules()`, under the names that they had before FSDP wrapped them."""
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(remove_duplicate=not duplicates):
         yield f"{name}.".replace(compat.FSDP_PREFIX, "").removesuffix("."), module
 
 
 def named_weights(trainer: Trainer, more: Sequence[Optimizer] = ()) -> dict[str, Tensor]:
     """The model's parameters in its own order, then any that only an optimizer knows."""
+    if compat.is_a(trainer.strategy, "ModelParallelStrategy"):
+        for module in trainer.lightning_module.modules():
+            if compat.is_a(module, "FSDPModule"):
+                module.reshard()  # type: ignore[operator]  # A validation pass leaves gathered copies in their place.
     weights: dict[str, Tensor] = {
         name.replace(compat.FSDP_PREFIX, ""): weight for name, weight in trainer.lightning_module.named_parameters()
     }
@@ -97,8 +101,8 @@ class Entries:
     def restore(self) -> None:
         for (table, key), value in zip(self._slots, self._values, strict=True):
             table[key] = value
-        for items, saved in self._lists:
-            items[:] = saved
+        for items, saved_items in self._lists:
+            items[:] = saved_items
         for tensor, saved in zip(self._tensors, self._copies, strict=True):
             overwrite(tensor, saved)
 
@@ -221,7 +225,7 @@ class Rngs:
 
     def _get_numpy(self) -> Any:
         """NumPy takes 50 times longer to export its state than we take to see that it has not changed."""
-        source = np.random.get_bit_generator()
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if source is not self._numpy_source:
             self._numpy_source, self._numpy_bytes = source, b""
             self._numpy_address = source.ctypes.state_address if isinstance(source, np.random.MT19937) else 0

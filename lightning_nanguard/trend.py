@@ -1,6 +1,7 @@
 """Tells a climb by orders of magnitude from the ordinary noise of a loss or a gradient norm."""
 
 import math
+import statistics
 from collections import deque
 from typing import Any
 
@@ -14,7 +15,7 @@ class Trend:
 
     The series is `climbing` while three of its last five values pass the limit: 100 times the lowest median of the
     last 1,000 values. A series that falls to almost nothing may bounce by any factor, so the limit is never under
-    `floor` or a tenth of the first median. Once a value has been negative, zero is no landmark, and the highest
+    `floor` or a tenth of the first median. Once a value has been negative, zero is no landmark, and the middle
     median takes the place of the lowest.
     """
 
@@ -46,11 +47,8 @@ class Trend:
         self._levels.append(level)
         if self._first_level is None:
             self._first_level = level
-        if not (self._signed and self._above):
-            usual = max(self._levels) if self._signed else min(self._levels)
-            self._limit = max(_FACTOR * usual, self._first_level / 10, self._floor)
-        elif len(self._levels) == _BLOCKS_KEPT and min(self._levels) > self._limit:
-            self._limit = _FACTOR * level  # The series has moved for good.
+        usual = statistics.median_low(self._levels) if self._signed else min(self._levels)
+        self._limit = max(_FACTOR * usual, self._first_level / 10, self._floor)
 
     @property
     def is_settled(self) -> bool:

@@ -19,14 +19,12 @@ from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.measure.buffers import Buffers
 from lightning_nanguard.measure.meter import Meter
 from lightning_nanguard.measure.rates import RecentRate
-from lightning_nanguard.measure.weights import WeightNorms
 from lightning_nanguard.records import Reading, Verdict
 from lightning_nanguard.reporting.loggers import Loggers
 from lightning_nanguard.reporting.scalars import Scalars
-from lightning_nanguard.reporting.timeline import Records, Timeline, column_width
+from lightning_nanguard.reporting.timeline import Records, Timeline
 
 _RATE_WINDOW = 100
-_WEIGHT_NORM_STEPS = 50
 _MARKS = {Verdict.OVERFLOW: format.OVERFLOW, Verdict.FAULT: format.FAULT}
 
 
@@ -60,11 +58,9 @@ class Watch:
         self._skip_rate = RecentRate(_RATE_WINDOW)
         self._rated = 0
         self._weights: object = None
-        self._next_weight_norms = 0
 
         self.fit_id = self.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
-        self._draws = timeline and any(compat.is_a(logger, "TensorBoardLogger") for logger in trainer.loggers)
         if timeline and self.loggers.boards:
             self.timeline = Timeline(Records(self.loggers, self.fit_id, ledger.lineage, self.step))
         ledger.lineage.append(self.fit_id)
@@ -129,11 +125,6 @@ class Watch:
         unusual = reading.verdict > Verdict.HEALTHY or reading.scale != (last and last.scale)
         if every and (unusual or (step + 1) % every == 0):
             self.write_scalars()
-        if self._draws and step >= self._next_weight_norms:
-            self._next_weight_norms = step + max(_WEIGHT_NORM_STEPS, 2 * column_width(step))
-            norms = self._weight_norms()
-            if self.timeline:
-                self.timeline.add_weight_norms(step, norms)
         if self.timeline:
             self.timeline.add(step, reading, _MARKS.get(reading.verdict, 0))
             if self.timeline.is_due():
@@ -141,8 +132,6 @@ class Watch:
 
     def _set_parameters(self) -> None:
         self._weights = weights = self.meter.weights
-        self._weight_norms = WeightNorms(list(weights.values()), self.ranks)
-        self._next_weight_norms = 0
         self._scalars.set_parameters(list(weights))
         if self.timeline:
             self.timeline.set_parameters(list(weights))
@@ -177,9 +166,10 @@ def _merge(first: Reading, second: Reading) -> Reading:
     """One reading for a batch with several optimizer steps: the first of the worst, with the gradients of both."""
     worst = second if second.verdict > first.verdict else first
     if len(first.norms) == len(second.norms):
+        worst.weight_norms = first.weight_norms
         worst.norms = np.maximum(first.norms, second.norms)
         worst.grad_norm = math.sqrt(float(np.square(worst.norms).sum()))
         worst.gradients = second.gradients | first.gradients
     else:
-        worst.norms, worst.gradients = second.norms, second.gradients
+        worst.norms, worst.weight_norms, worst.gradients = second.norms, second.weight_norms, second.gradients
     return worst

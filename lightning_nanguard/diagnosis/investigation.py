@@ -1,6 +1,5 @@
 """One diagnosis on one rank: a traced replay, then the experiments."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -84,10 +83,11 @@ class Investigation:
             return failure
         if tracer.sent is None:
             return None
-        part = "gradient" if tracer.sent.origin.source == "backward" else "loss"
-        return Failure(part, failure.name if failure else "another rank's shard", tracer.sent)  # type: ignore[arg-type]
+        name = failure.name if failure else "another rank's shard"
+        return Failure("gradient" if tracer.sent.origin.source == "backward" else "loss", name, tracer.sent)
 
-    def explain(self, failure: Failure, experiment: bool, notes: findings.Facts) -> Cause:
+    def explain(self, failure: Failure, experiment: bool, growth: str, notes: findings.Facts) -> Cause:
+        """Put a traced failure into words. `growth` says how the weights have grown, if that was sudden."""
         assert failure.taint is not None
         origin = failure.taint.origin
         self._usual = replace(self._usual, forward_only=failure.part != "gradient")
@@ -101,8 +101,11 @@ class Investigation:
                 rows.run(lambda batch: self._fails(batch=batch))
             except (Exception, Interruption) as error:
                 more.append(("Cut short", f"the search for the rows: {reason(error)}"))
-            if cause.phase != "input":
-                cause = self._try_precisions(cause, more)
+        if cause.op is not None and growth and not rows.confirmed:
+            headline = f"an update wrecked the weights, and then {headline}"
+            cause, more = replace(cause, advice=advice.WRECKED), [*more, ("Weights", growth)]
+        elif cause.op is not None and experiment:
+            cause = self._try_precisions(cause, more)
         if cause.phase != "state" and (experiment or rows.rows):
             cause = replace(cause, rows=rows.rows)
             facts.append(("Rows", str(rows)))
@@ -144,14 +147,6 @@ class Investigation:
             facts.append(("Cut short", f"the replay in other precisions: {reason(error)}"))
         if (found := search.found) is None:
             return cause
-        draws = f" under {found.draws} sets of random draws" if found.draws > 1 else ""
-        share = f"{found.fp16_share:.1%} of the parameters stay in fp16"
-        facts.append(
-            (
-                "Tested fix",
-                f"with {prose.count(len(found.modules), 'module')} in fp32 the step is finite{draws}; {share}",
-            )
-        )
-        facts.append(("Paste", f"KeepInFloat32(modules={json.dumps(found.modules, ensure_ascii=False)})"))
+        facts += found.facts()
         fix = advice.FP32_MODULES if cause.phase == "forward" else f"{cause.advice} Or use the tested fix above."
         return replace(cause, fp32_modules=found.modules, advice=fix)

@@ -1,11 +1,12 @@
 """Searches for a small set of modules that, kept in fp32, makes an fp16 step finite."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
-from lightning_nanguard import state
+from lightning_nanguard import prose, state
 from lightning_nanguard.diagnosis.provenance import Tracer
 from lightning_nanguard.diagnosis.replayer import Failure
 
@@ -22,6 +23,14 @@ class Fp32Set:
     """Under how many sets of random draws the step was finite with exactly these modules."""
     fp16_share: float
     """The share of the parameters that stay outside them."""
+
+    def facts(self) -> list[tuple[str, str]]:
+        draws = f" under {self.draws} sets of random draws" if self.draws > 1 else ""
+        tested = f"with {prose.count(len(self.modules), 'module')} in fp32 the step is finite{draws}"
+        return [
+            ("Tested fix", f"{tested}; {self.fp16_share:.1%} of the parameters stay in fp16"),
+            ("Paste", f"KeepInFloat32(modules={json.dumps(self.modules, ensure_ascii=False)})"),
+        ]
 
 
 def _covers(outer: str, inner: str) -> bool:
@@ -66,7 +75,7 @@ class Fp32Search:
                 if (chosen := self._with(chosen, filter(None, tracer.near_limit))) == finite:
                     return finite
                 continue
-            site = failure.taint and failure.taint.origin.site
+            site = failure.taint.origin.site if failure.taint else None
             if site is None or (wider := self._widened(chosen, site.module)) is None:
                 return finite
             chosen = wider

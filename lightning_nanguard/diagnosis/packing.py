@@ -57,7 +57,7 @@ def unpack(value: Any, device: torch.device) -> Any:
     fields = {key: unpack(item, device) for key, item in data.items()}
     if kind == "namedtuple":
         is_same = issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(fields)
-        return tuple.__new__(cls if is_same else namedtuple("Batch", fields), fields.values())  # type: ignore[arg-type,misc]
+        return tuple.__new__(cls if is_same else namedtuple("Batch", fields), fields.values())
     if not dataclasses.is_dataclass(cls):
         return SimpleNamespace(**fields)
     instance = object.__new__(cls)

@@ -24,6 +24,8 @@ _UNWRITTEN = re.compile(r"(new_)?empty|resize|set_|record_stream|_resize|all_gat
 _IGNORES_SELF = re.compile(r"copy_|fill_|zero_|new_|\w+_like|normal_|uniform_|bernoulli_")
 _BOOKKEEPING = ("detach", "alias")
 
+_FROM_OUTSIDE: tuple[Source, str | None] = ("constant", None)
+
 _Input = tuple[Tensor, Contents, Taint]
 
 
@@ -79,7 +81,9 @@ class Tracer(Watchdog):
         if key in self._taints:
             return replace(self._taints[key][0], nan=found.nan)
         # What no op of the replay made is from the batch or the model, or else a global or a NumPy array.
-        source, name = self._known.get(key, ("constant", None))
+        source, name = self._known.get(key, _FROM_OUTSIDE)
+        if name is None and self.communicates and self._sites.here().line is None:
+            source = "remote"  # The backend copies a collective's result out of a tensor of its own.
         taint = Taint(Origin(source, self._order, str(found), name=name), found.nan)
         return self._with_rows(taint, tensor)
 
@@ -248,6 +252,8 @@ def _reaching(name: str, read: dict[str, Any], output: Tensor, bad: list[_Input]
     mask = values.bad_mask(output)
     if mask is None or not bad or (len(bad) == 1 and not bad[0][2].is_passive and name != "where"):
         return bad
+    if any(tensor.dim() > output.dim() or values.bad_mask(tensor) is None for tensor, *_ in bad):
+        return bad  # A loss that also reduces, or a sparse input.
     reaching, explained = [], torch.zeros_like(mask)
     for entry in bad:
         overlap = mask & ~entry[0].isfinite()

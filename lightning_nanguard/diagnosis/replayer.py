@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_nanguard import batches, compat, precision, shadow, state, tensors
+from lightning_nanguard import batches, compat, compat_fsdp, precision, shadow, state, tensors
 from lightning_nanguard.capture import MicroBatch
 from lightning_nanguard.diagnosis import sandbox
 from lightning_nanguard.diagnosis.origins import Taint
@@ -92,6 +92,8 @@ class Replayer:
             arguments = (
                 (_Batches(batch, micro_batch.arguments),) if micro_batch.iterated else (batch, *micro_batch.arguments)
             )
+            if self._sharded:
+                stack.push(self._abandon_on_error)
             with suppress(_Over), mode:
                 with self._forward_context(), self._other_precision(change.dtype):
                     output = self._training_step(*arguments)
@@ -101,6 +103,10 @@ class Replayer:
                         attempt.backward(loss)
                 attempt.check_buffers()
             return attempt.failure
+
+    def _abandon_on_error(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None and self.trainer.model is not None:
+            compat_fsdp.abandon_step(self.trainer.model)
 
     def _training_step(self, *arguments: Any) -> Any:
         """Pass by DDP's wrapper, which would communicate, but not by FSDP's, which gathers the weights."""
@@ -145,7 +151,8 @@ class _Attempt:
     def __init__(
         self, replayer: Replayer, mode: Watchdog, forward_only: bool, runs_to_end: bool, sharded: bool
     ) -> None:
-        self._model, self._trainer, self._factor = replayer.model, replayer.trainer, replayer.loss_factor
+        self._model, self._factor = replayer.model, replayer.loss_factor
+        self._weights = state.named_weights(replayer.trainer)
         self._mode = mode
         self._forward_only = forward_only and self._model.automatic_optimization
         self._runs_to_end, self._sharded = runs_to_end, sharded
@@ -177,7 +184,7 @@ class _Attempt:
         self.check_buffers()
         if self._forward_only:
             raise _Over
-        weights = {name: weight for name, weight in state.named_weights(self._trainer).items() if weight.requires_grad}
+        weights = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         scaled = loss * self._factor
         if self._sharded or _has_reentrant_checkpoint(scaled):
             scaled.backward(gradient, **options)

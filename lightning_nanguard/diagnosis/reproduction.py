@@ -28,11 +28,10 @@ _DTYPES = {name: dtype for dtype, name in tensors.DTYPE_NAMES.items()}
 
 
 def _plain(named: Any) -> dict[str, Any]:
-    """Key by the names that the model has when no part of it is compiled."""
-    return {f"{name}.".replace(compat.COMPILE_PREFIX, "").removesuffix("."): item for name, item in dict(named).items()}
+    return {compat.uncompiled_name(name): item for name, item in dict(named).items()}
 
 
-def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int) -> dict[str, Any]:
+def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth: str) -> dict[str, Any]:
     """All that a reproduction holds besides the weights, which are the same on every rank."""
     assert micro_batch.rng is not None
     modules = _plain(replayer.model.named_modules())
@@ -47,6 +46,7 @@ def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int) -> dic
         "version": VERSION,
         "position": micro_batch.position,
         "rank": rank,
+        "growth": growth,
         "batch": pack(micro_batch.batch),
         "arguments": pack(micro_batch.arguments),
         "iterated": micro_batch.iterated,
@@ -78,8 +78,8 @@ def _load(folder: str) -> dict[str, Any]:
     path = files.join(folder, folders.REPRODUCTION)
     if not files.exists(path):
         raise ValueError(
-            f"{folder} holds no reproduction (its phase is {phase}). Only the first `save_reproductions` incidents that"
-            " a replay explained keep one."
+            f"{folder} holds no reproduction (its phase is {phase}). Only the first `save_reproductions` faults keep"
+            " one, and none that lies in the optimizer or in sharded weights."
         )
     try:
         with files.opened(path, "rb") as file:
@@ -121,7 +121,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
         except (Exception, Interruption) as error:
             return findings.unknown("the step could not be replayed", reason(error))
         if failure is not None:
-            return investigation.explain(failure, experiment=True, notes=[])
+            return investigation.explain(failure, experiment=True, growth=saved["growth"], notes=[])
     moved = saved["device"] != module.device.type
     caution = (
         [("Caution", f"it was saved on {saved['device']}, where rounding and random draws differ")] if moved else []
@@ -185,4 +185,4 @@ def _idle_trainer(module: pl.LightningModule) -> Iterator[pl.Trainer]:
             trainer.strategy.setup_optimizers(trainer)
         yield trainer
     finally:
-        module.trainer = previous  # type: ignore[assignment]
+        module.trainer = previous

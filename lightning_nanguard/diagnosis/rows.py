@@ -20,38 +20,39 @@ def _rearranged(batch: Any, order: Sequence[int]) -> Any:
 
 
 class RowSearch:
-    """Every experiment keeps the batch's shape, and with it the random draws. `rows` and `verdict` are always true."""
+    """Every experiment keeps the batch's shape, and with it the random draws."""
 
     def __init__(self, batch: Any, guesses: Sequence[tuple[bool, tuple[int, ...]]]) -> None:
         self._batch = batch
         self._length = batches.length(batch) or 0
         self._guesses = list(dict.fromkeys(rows for _, rows in sorted(guesses, key=lambda guess: not guess[0])))
         self.rows = next((rows for plain, rows in guesses if plain), None)
-        self.verdict = "read off the non-finite values, not confirmed"
+        self.confirmed = False
+        self._verdict = "read off the non-finite values, not confirmed"
+        self._all_fail = False
 
     def run(self, fails: Callable[[Any], bool]) -> None:
         if self._length == 1:
-            self.rows, self.verdict = (0,), "the only one"
+            self.rows, self._verdict = (0,), "the only one"
         if self._length <= 1:
             return
-        tried = self._guesses[:_GUESSES_TRIED]
+        tried = sorted(self._guesses[:_GUESSES_TRIED], key=len)  # A wrong guess may hold the right rows among others.
         if any(self._confirm(rows, fails) for rows in tried):
             return
+        if self.rows:
+            self._verdict = "not confirmed: a good row there fails too, so position or chance may be to blame"
         tiled = self._tile(fails)
-        if tiled and len(tiled) < self._length and (tiled in tried or not self._confirm(tiled, fails)):
-            self.rows, self.verdict = self.rows or tiled, "not confirmed: the step still fails without them"
-        elif self.rows and not self.verdict.startswith("confirmed"):
-            self.verdict = "not confirmed: a good row in their place fails too, so position or chance may be to blame"
-        elif tiled and not self.rows:
-            self.verdict = "every row fails, also when it fills the batch alone"
+        if tiled and len(tiled) == self._length:
+            self._all_fail = True
+        elif tiled and (tiled in tried or not self._confirm(tiled, fails)) and not self.rows:
+            self.rows, self._verdict = tiled, "each fails alone, but so does the batch without them"
 
     def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
         good = min(set(range(self._length)) - set(rows))
-        if fails(_rearranged(self._batch, [good if row in rows else row for row in range(self._length)])):
-            return False
-        self.rows = rows
-        self.verdict = f"confirmed: with a good row in {'its' if len(rows) == 1 else 'their'} place the step is finite"
-        return True
+        if not fails(_rearranged(self._batch, [good if row in rows else row for row in range(self._length)])):
+            self.rows, self.confirmed = rows, True
+            self._verdict = "confirmed: with a good row there the step is finite"
+        return self.confirmed
 
     def _tile(self, fails: Callable[[Any], bool]) -> tuple[int, ...] | None:
         """The rows that fail when they fill the batch, found by halving. `None` if there are too many to find."""
@@ -75,5 +76,5 @@ class RowSearch:
 
     def __str__(self) -> str:
         if self.rows is None:
-            return self.verdict if self.verdict.startswith("every") else "no single row was found to blame"
-        return f"{prose.listing(self.rows, 10)} of {self._length:,} ({self.verdict})"
+            return "every row fails, also on its own" if self._all_fail else "no single row was found to blame"
+        return f"{prose.listing(self.rows, 10)} of {self._length:,} ({self._verdict})"

@@ -123,12 +123,12 @@ def isolated(trainer: Trainer, rngs: state.Rngs) -> Iterator[Holdings]:
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
         stack.callback(rngs.set, rngs.get())
-        holdings = Holdings(model)
-        stack.callback(holdings.restore)
         # Batch normalization writes to its statistics without the dispatcher knowing.
         buffers = state.Entries([(table, key) for _, table, key in state.named_buffers(model)])
         buffers.capture()
         stack.callback(buffers.restore)
+        holdings = Holdings(model)
+        stack.callback(holdings.restore)
         for weight in state.named_weights(trainer).values():
             stack.callback(_put_back, weight, weight.grad, weight.requires_grad)
             weight.grad = None

@@ -67,8 +67,9 @@ def describe_inputs(name: str, named: Mapping[str, Any], position: Position | No
                 if key != "reduction" and (any(value is tensor for tensor in inputs) or type(value) in (int, float))
             ]
             return f"{name}({', '.join(shown)})" + (f" at {list(index)} of {list(shape)}" if shape else "")
+    first = "addend" if "add" in name and "mm" in name else "input"
     ranges = [
-        f"{'input' if key == 'self' else key} {_range(value)}"
+        f"{first if key == 'self' else key} {_range(value)}"
         for key, value in arguments.items()
         if isinstance(value, Tensor) and value.numel()
     ]

@@ -104,7 +104,7 @@ def _is_plain(tensor: Tensor) -> bool:
 def to_host(parts: Sequence[Squares]) -> list[np.ndarray]:
     """Fetch all of `parts` as flat arrays, waiting for the device once."""
     remote = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
-    fetched = iter(())  # type: ignore[var-annotated]
+    fetched = iter(())
     if remote:
         flat = torch.cat([part.reshape(-1).float().to(remote[0].device) for part in remote]).cpu()
         fetched = iter(flat.split([part.numel() for part in remote]))

@@ -1,24 +1,48 @@
-"""The norm of each weight."""
+"""The norm of each weight, now and then."""
+
+from collections import deque
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanguard import tensors
+from lightning_nanguard import prose, tensors
 from lightning_nanguard.distributed import Ranks
-from lightning_nanguard.measure.scan import Scan, to_host
+from lightning_nanguard.measure.scan import Scan, Squares, to_host
+
+_LEAST_STEPS_BETWEEN = 50
+_MOST_STEPS_BETWEEN = 250
+_SUDDEN_GROWTH = 10
 
 
 class WeightNorms:
-    """Under sharding, all ranks call this together."""
+    """Scans the weights every 50 steps, and less often as the run grows."""
 
     def __init__(self, weights: list[Tensor], ranks: Ranks) -> None:
         self._weights, self._ranks = weights, ranks
         self._scan = Scan(weights, ranks.device, may_pack=not ranks.sharded)
+        self._totals: deque[tuple[int, float]] = deque(maxlen=2)
+        self.due_at = 0
+        if ranks.sharded:
+            self._copies = torch.tensor([ranks.copies(weight) for weight in weights], device=ranks.device)
 
-    def __call__(self) -> np.ndarray:
+    def scan(self) -> Squares:
+        """The squared norms. Under sharding, this rank's terms of a sum over the ranks."""
         squares = self._scan([weight.detach() if tensors.is_float(weight) else None for weight in self._weights])
-        if self._ranks.sharded:
-            copies = torch.tensor([self._ranks.copies(weight) for weight in self._weights], device=self._ranks.device)
-            squares = self._ranks.sum_(torch.as_tensor(squares) / copies)
-        return np.sqrt(to_host([squares])[0])
+        return torch.as_tensor(squares) / self._copies if self._ranks.sharded else squares
+
+    def accept(self, step: int, squares: np.ndarray) -> np.ndarray:
+        self.due_at = step + min(max(_LEAST_STEPS_BETWEEN, step // 100), _MOST_STEPS_BETWEEN)
+        self._totals.append((step, float(squares.sum()) ** 0.5))
+        norms: np.ndarray = np.sqrt(squares)
+        return norms
+
+    def sudden_growth(self) -> str:
+        """Describe it, if the weights have grown tenfold since one of the last two scans. All ranks call this."""
+        squares = self.scan()
+        (squares,) = to_host([self._ranks.sum_(torch.as_tensor(squares)) if self._ranks.sharded else squares])
+        now = float(squares.sum()) ** 0.5
+        for step, then in reversed(self._totals):
+            if now > _SUDDEN_GROWTH * max(then, 1):
+                return f"their norm went from {prose.number(then)} at step {step:,} to {prose.number(now)}"
+        return ""

@@ -97,10 +97,11 @@ class Stepper:
             if self._module.automatic_optimization:
                 if config.interval == "step":
                     self._until_next_batch.enter_context(shadow.replaced(config, "frequency", sys.maxsize))
-            elif getattr(scheduler, "optimizer", optimizer) is optimizer:
-                # Only its count tells whether the user steps a scheduler every batch or at the end of an epoch.
-                if not trainer.is_last_batch or getattr(scheduler, "last_epoch", 0) > trainer.current_epoch:
-                    self._for_this_batch.enter_context(shadow.replaced(scheduler, "step", shadow.do_nothing))
+                continue
+            # Only its count tells whether the user steps a scheduler every batch or at the end of an epoch.
+            per_step = not trainer.is_last_batch or getattr(scheduler, "last_epoch", 0) > trainer.current_epoch
+            if per_step and getattr(scheduler, "optimizer", optimizer) is optimizer:
+                self._for_this_batch.enter_context(shadow.replaced(scheduler, "step", shadow.do_nothing))
         self.holding = True
 
     def end_batch(self) -> None:

@@ -65,6 +65,8 @@ class Timeline:
         if not self._norms:
             self._column_start = step
         self._norms.append(reading.norms)
+        if reading.weight_norms is not None:
+            self._weights.append((step, reading.weight_norms))
         if marks:
             self._marks.append((step, marks))
         if reading.gradients:
@@ -85,9 +87,6 @@ class Timeline:
     def mark(self, step: int, marks: int) -> None:
         self._marks.append((step, marks))
 
-    def add_weight_norms(self, step: int, norms: np.ndarray) -> None:
-        self._weights.append((step, norms))
-
     def add_incident(self, incident: Incident) -> None:
         self._incidents[incident._id] = incident
 
@@ -101,7 +100,7 @@ class Timeline:
         points = np.array(self._points).reshape(-1, 3)
         bad = [(index, column[3]) for index, column in enumerate(self._columns) if column[3] is not None]
         with np.errstate(over="ignore"):
-            arrays = {
+            arrays: dict[str, np.ndarray] = {
                 "steps": points[:, 0].astype(np.int64),
                 "loss_and_scale": points[:, 1:].astype(np.float32),
                 "marks": np.array(self._marks, np.int64).reshape(-1, 2),

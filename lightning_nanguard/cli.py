@@ -1,0 +1,47 @@
+"""The `nanguard` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lightning_nanguard import folders, prose
+
+_FEWEST_DEMO_STEPS = 50
+
+
+def _report(root: str) -> int:
+    """Print every incident that can be read, and name those that cannot."""
+    found = folders.find(root)
+    if not found:
+        print(f"There are no incidents in {root}")
+    status = 0
+    for folder in found:
+        try:
+            print(folders.read(folder), end="\n\n")
+        except ValueError as error:
+            print(f"nanguard: {prose.printable(str(error))}", file=sys.stderr)
+            status = 1
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="nanguard", description="Tools for training runs that go NaN.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="train a small model through staged faults; logs go to ./nanguard_demo")
+    demo.add_argument("--steps", type=int, default=600, help="how long to train (default: %(default)s)")
+    report = commands.add_parser("report", help="print a run's incidents")
+    report.add_argument("dir", metavar="DIR", help="an incident's folder, or any folder or fsspec URL above it")
+    args = parser.parse_args(argv)
+
+    if args.command == "report":
+        try:
+            return _report(args.dir)
+        except (ValueError, OSError, ImportError) as error:
+            print(f"nanguard: {error}", file=sys.stderr)
+            return 1
+    if args.steps < _FEWEST_DEMO_STEPS:
+        demo.error(f"--steps should be {_FEWEST_DEMO_STEPS} or more")
+    from lightning_nanguard.demo.run import run  # Only the demo needs torch, which takes seconds to import.
+
+    run(args.steps)
+    return 0

@@ -1,0 +1,1 @@
+"""`nanguard demo`: a small language model that meets each kind of trouble."""

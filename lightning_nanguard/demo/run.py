@@ -1,0 +1,50 @@
+"""Trains the demo's model in fp16 AMP on a CPU, through staged trouble."""
+
+import shlex
+import warnings
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import disable_possible_user_warnings
+
+from lightning_nanguard import ActivationMonitor, NanGuardCallback
+from lightning_nanguard.demo.model import CharModel, held_out_loss, text_batches
+
+LOG_FOLDER = "nanguard_demo"
+
+
+def fp16_on_cpu() -> MixedPrecision:
+    """Real fp16 AMP. Its scale starts high and grows every 100 steps, so that a short run meets overflows."""
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**20, growth_interval=100))
+
+
+def run(steps: int) -> None:
+    bad_batch, wreck = steps // 4, steps * 6 // 11
+    print(
+        f"Training a character-level transformer on Python's manual for {steps} steps, in fp16 AMP on the CPU.\n"
+        f"Staged: an empty document in batch {bad_batch}, and one update with a huge learning rate near step {wreck}.\n"
+    )
+    disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    torch.manual_seed(0)
+    model = CharModel(steps, lr_glitches={wreck: 1e5})
+    before = held_out_loss(model)
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        plugins=[fp16_on_cpu()],
+        max_steps=steps,
+        logger=TensorBoardLogger(LOG_FOLDER, name="", default_hp_metric=False),
+        log_every_n_steps=5,
+        callbacks=[NanGuardCallback(), ActivationMonitor(every_n_steps=10), TQDMProgressBar()],
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, text_batches(steps, seed=0, empty_at=[bad_batch]))
+    print(
+        f"\nThe held-out loss went from {before:.2f} to {held_out_loss(model):.2f}.\n"
+        f"Read the incidents again:  nanguard report {shlex.quote(str(trainer.log_dir))}\n"
+        f"See the NanGuard tab:      tensorboard --logdir {LOG_FOLDER}"
+    )

@@ -1,0 +1,88 @@
+"""One step's statistics of every module's output, and of that output's gradient."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_nanguard import batches, compat, state, tensors
+from lightning_nanguard.measure.scan import to_host
+
+FIELDS = ("peak", "nonfinite", "underflow", "headroom")
+
+
+@dataclass(frozen=True)
+class Sample:
+    step: int
+    modules: list[str]
+    dtypes: list[torch.dtype]
+    values: np.ndarray
+    """By module, then output or gradient, then `FIELDS`. NaN where there was no gradient."""
+
+
+def observable_modules(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
+    """The modules that can be hooked, and the compiled ones, where a hook would be ignored or compiled in for good."""
+    modules: dict[str, nn.Module] = {}
+    compiled: list[str] = []
+    for name, module in state.named_modules(model):
+        if any(not outer or name.startswith(f"{outer}.") for outer in compiled):
+            continue
+        if compat.is_compiled(module):
+            compiled.append(name)
+        elif name and not isinstance(module, torch.jit.ScriptModule):
+            modules.setdefault(name, module)
+    return modules, compiled
+
+
+class Probe:
+    """Hooks that stay for one batch. They leave their results on the device until `finish`."""
+
+    def __init__(self, modules: dict[str, nn.Module], is_muted: Callable[[], bool]) -> None:
+        self._names = list(modules)
+        self._is_muted = is_muted
+        self._found: list[tuple[str, int, torch.dtype, int, Tensor]] = []
+        self._handles: list[RemovableHandle] = [
+            module.register_forward_hook(partial(self._after_forward, name)) for name, module in modules.items()
+        ]
+
+    @torch.compiler.disable
+    def _after_forward(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        # Only the first tensor: what follows it is often a mask or a cache.
+        main = next((tensor for _, tensor in batches.named_tensors(output) if tensors.is_float(tensor)), None)
+        if main is not None and not self._is_muted():
+            self._measure(name, 0, main)
+            if main.requires_grad:
+                self._handles.append(main.register_hook(partial(self._measure, name, 1)))
+
+    def _measure(self, name: str, side: int, tensor: Tensor | None) -> None:
+        if tensor is None or not (size := (magnitudes := tensors.values(tensor).abs()).numel()):
+            return
+        finite = torch.count_nonzero(magnitudes < math.inf)
+        small = torch.count_nonzero(magnitudes < torch.finfo(magnitudes.dtype).tiny)
+        underflowed = small - size + torch.count_nonzero(magnitudes)
+        peak = magnitudes.nan_to_num_(0, 0).amax().float()
+        self._found.append((name, side, magnitudes.dtype, size, torch.stack([peak, size - finite, underflowed])))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def finish(self, step: int) -> Sample:
+        self.remove()
+        dtypes = {name: dtype for name, side, dtype, _, _ in self._found if side == 0}
+        places = {name: place for place, name in enumerate(name for name in self._names if name in dtypes)}
+        values = np.full((len(places), 2, len(FIELDS)), np.nan)
+        for (name, side, dtype, size, _), numbers in zip(
+            self._found, to_host([f[-1] for f in self._found]), strict=True
+        ):
+            peak, nonfinite, underflowed = numbers.tolist()
+            row = values[places[name], side]  # A module that was called several times keeps its worst.
+            row[:3] = np.fmax(row[:3], [peak, nonfinite / size, underflowed / size])
+            row[3] = np.fmin(row[3], torch.finfo(dtype).max / peak if peak else math.inf)
+        return Sample(step, list(places), [dtypes[name] for name in places], values)
