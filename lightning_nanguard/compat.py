@@ -62,7 +62,7 @@ def at_position(trainer: Trainer, total_batch_idx: int, batch_idx: int, epoch: i
     with (
         shadow.restored(progress.total, ready=total_batch_idx + 1),
         shadow.restored(progress.current, ready=batch_idx + 1),
-        shadow.restored(trainer.fit_loop.epoch_progress.current, processed=epoch),
+        shadow.restored(trainer.fit_loop.epoch_progress.current, completed=epoch),
         shadow.restored(counter, completed=global_step),
         shadow.restored(trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.current),
     ):
