@@ -29,6 +29,7 @@ def run(steps: int) -> None:
     )
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")  # The scaler skips the very first step.
     torch.manual_seed(0)
     model = CharModel(steps, lr_glitches={wreck: 1e5})
     before = held_out_loss(model)

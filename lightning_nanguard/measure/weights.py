@@ -31,11 +31,9 @@ class WeightNorms:
         squares = self._scan([weight.detach() if tensors.is_float(weight) else None for weight in self._weights])
         return torch.as_tensor(squares) / self._copies if self._ranks.sharded else squares
 
-    def accept(self, step: int, squares: np.ndarray) -> np.ndarray:
+    def accept(self, step: int, squares: np.ndarray) -> None:
         self.due_at = step + min(max(_LEAST_STEPS_BETWEEN, step // 100), _MOST_STEPS_BETWEEN)
         self._totals.append((step, float(squares.sum()) ** 0.5))
-        norms: np.ndarray = np.sqrt(squares)
-        return norms
 
     def sudden_growth(self) -> str:
         """Describe it, if the weights have grown tenfold since one of the last two scans. All ranks call this."""

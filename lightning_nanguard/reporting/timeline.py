@@ -46,6 +46,7 @@ class Timeline:
         self._marks: list[tuple[int, int]] = []
         self._columns: list[tuple[int, int, np.ndarray, np.ndarray | None]] = []
         self._weights: list[tuple[int, np.ndarray]] = []
+        self._latest_weights: tuple[int, np.ndarray] | None = None
         self._places: dict[str, int] = {}
         self._norms: list[np.ndarray] = []
         self._nonfinite: np.ndarray | None = None
@@ -66,7 +67,7 @@ class Timeline:
             self._column_start = step
         self._norms.append(reading.norms)
         if reading.weight_norms is not None:
-            self._weights.append((step, reading.weight_norms))
+            self._latest_weights = (step, reading.weight_norms)
         if marks:
             self._marks.append((step, marks))
         if reading.gradients:
@@ -83,6 +84,9 @@ class Timeline:
             largest = self._norms[0] if len(self._norms) == 1 else np.fmax.reduce(self._norms)
             self._columns.append((self._column_start, self._step, largest, self._nonfinite))
             self._norms, self._nonfinite = [], None
+        if self._latest_weights is not None:
+            self._weights.append(self._latest_weights)
+            self._latest_weights = None
 
     def mark(self, step: int, marks: int) -> None:
         self._marks.append((step, marks))

@@ -1,0 +1,129 @@
+"""Joins a run's records, across its resumes, into whole series and heat maps."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lightning_nanguard.dashboard.format import LAYER_CHANNELS, Record
+
+_END = 2**62
+
+
+@dataclass
+class Heat:
+    """`codes[i]` holds one value per name, for the steps from `starts[i]` to `ends[i]`."""
+
+    names: list[str]
+    starts: np.ndarray
+    ends: np.ndarray
+    codes: np.ndarray
+
+
+@dataclass
+class History:
+    steps: np.ndarray
+    loss_and_scale: np.ndarray
+    marks: np.ndarray
+    heat: dict[str, Heat]
+    incidents: list[dict[str, Any]]
+    totals: dict[str, int]
+    status: str
+    resumes: list[int]
+    first: int
+    last: int
+
+
+@dataclass
+class _Rows:
+    """Gathers blocks of a heat map whose sets of names may differ."""
+
+    places: dict[str, int] = field(default_factory=dict)
+    blocks: list[tuple[Sequence[str], np.ndarray, np.ndarray]] = field(default_factory=list)
+
+    def add(self, names: Sequence[str], spans: np.ndarray, codes: np.ndarray, before: int) -> None:
+        if not self.blocks or names is not self.blocks[-1][0]:
+            for name in names:
+                self.places.setdefault(name, len(self.places))
+        if codes.shape[1] == len(names):  # Otherwise the record that held the names was lost.
+            kept = spans[:, 0] < before
+            self.blocks.append((names, np.minimum(spans[kept], before - 1), codes[kept]))
+
+    def join(self, lasting_until: int | None = None) -> Heat:
+        """With `lasting_until` the blocks are samples, each of which stands until the next."""
+        spans = np.concatenate([np.zeros((0, 2), np.int64), *(block[1] for block in self.blocks)])
+        codes = np.zeros((len(spans), len(self.places)), np.uint16)
+        row, known, where = 0, None, slice(0)
+        for names, _, block in self.blocks:
+            if names is not known:
+                in_order = list(names) == list(self.places)
+                known, where = names, slice(None) if in_order else [self.places[name] for name in names]  # type: ignore[assignment]
+            codes[row : row + len(block), where] = block
+            row += len(block)
+        starts, ends = spans.T
+        if lasting_until is not None and len(starts):
+            ends = np.append(starts[1:] - 1, max(lasting_until, starts[-1]))
+        return Heat(list(self.places), starts, ends, codes)
+
+
+def _writers(records: Iterable[Record], kind: str) -> list[tuple[list[Record], int]]:
+    """Each writer's records, oldest first, and the step from which a later writer has replaced them."""
+    by_writer = defaultdict(list)
+    for record in records:
+        if record.header["kind"] == kind:
+            by_writer[record.header["started"], record.header["fit"]].append(record)
+    writers = [sorted(by_writer[key], key=lambda record: record.header["number"]) for key in sorted(by_writer)]
+    firsts = [writer[0].header["first_step"] for writer in writers]
+    return [(writer, min(firsts[index + 1 :], default=_END)) for index, writer in enumerate(writers)]
+
+
+def join(records: Sequence[Record]) -> History:
+    rows: dict[str, _Rows] = defaultdict(_Rows)
+    steps, values, marks = [np.zeros(0, np.int64)], [np.zeros((0, 2), np.float32)], [np.zeros((0, 2), np.int64)]
+    incidents: dict[str, dict[str, Any]] = {}
+    latest: dict[str, Any] = {"totals": {}, "status": "running"}
+    fits = _writers(records, "steps")
+    for writer, before in fits:
+        names: Sequence[str] = ()
+        for record in writer:
+            latest, arrays = latest | record.header, record.arrays
+            names = record.header.get("parameters", names)
+            kept = arrays["steps"] < before
+            steps.append(arrays["steps"][kept])
+            values.append(arrays["loss_and_scale"][kept])
+            # A checkpoint from within an epoch resumes on the step at which it was written, so that step has both.
+            through = before if before else -1
+            marks.append(arrays["marks"][arrays["marks"][:, 0] <= through])
+            incidents |= {entry["id"]: entry for entry in record.header["incidents"] if entry["step"] <= through}
+            nonfinite = np.ones_like(arrays["grad_norm"])
+            nonfinite[arrays["nonfinite_columns"]] = np.maximum(arrays["nonfinite"], 1)
+            rows["grad_norm"].add(names, arrays["columns"], arrays["grad_norm"], before)
+            rows["nonfinite"].add(names, arrays["columns"], nonfinite, before)
+            rows["weight_norm"].add(names, arrays["weight_steps"][:, None].repeat(2, 1), arrays["weight_norm"], before)
+    for writer, before in _writers(records, "layers"):
+        names = ()
+        for record in writer:
+            names = record.header.get("modules", names)
+            span = np.full((1, 2), record.header["step"])
+            for channel, codes in zip(LAYER_CHANNELS, record.arrays["layers"].T, strict=True):
+                rows[channel].add(names, span, codes[None], before)
+
+    all_steps, all_marks = np.concatenate(steps), np.concatenate(marks)
+    samples = [block[1][:, 0] for block in rows[LAYER_CHANNELS[0]].blocks]
+    known = np.concatenate([all_steps, all_marks[:, 0], *samples])
+    first, last = (int(known.min()), int(known.max())) if len(known) else (0, 0)
+    heat = {name: part.join(None if name in ("grad_norm", "nonfinite") else last) for name, part in rows.items()}
+    return History(
+        steps=all_steps,
+        loss_and_scale=np.concatenate(values),
+        marks=all_marks,
+        heat={name: part for name, part in heat.items() if part.codes.size},
+        incidents=sorted(incidents.values(), key=lambda entry: entry["step"]),
+        totals=latest["totals"],
+        status=latest["status"],
+        resumes=[writer[0].header["first_step"] for writer, _ in fits[1:] if writer[0].header["lineage"]],
+        first=first,
+        last=last,
+    )
