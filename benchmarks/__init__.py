@@ -1,0 +1,1 @@
+"""Benchmarks. Each module prints its table; `docs/benchmarks.md` holds the current ones."""

@@ -1,0 +1,103 @@
+"""The size of a large run's event data, and how long its tab takes to open. It needs Chromium on PATH.
+
+The run is synthetic, but goes through the guard's own writers: 2,000 parameters, 1,000 modules and 100,000 steps of
+which 1% are faults, with random norms, which compress worst, and a record for every column, as in a slow run.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import torch
+from playwright.sync_api import sync_playwright
+
+from benchmarks import common
+from lightning_nanguard.console import Console
+from lightning_nanguard.dashboard import format
+from lightning_nanguard.measure.activations import Sample
+from lightning_nanguard.records import Reading, Verdict
+from lightning_nanguard.reporting.activations import SampleWriter
+from lightning_nanguard.reporting.loggers import Loggers
+from lightning_nanguard.reporting.scalars import Scalars
+from lightning_nanguard.reporting.timeline import Records, Timeline, column_width
+
+STEPS = 100_000
+MODULES = [f"model.layers.{layer}.part{part}" for layer in range(100) for part in range(10)]
+NAMES = [f"{module}.{kind}" for module in MODULES for kind in ("weight", "bias")]
+
+
+def write_run():
+    trainer, rng = common.make_trainer("cpu"), np.random.default_rng(0)
+    loggers = Loggers(trainer, Console(speaks=True))
+    timeline, layers = Timeline(Records(loggers, "a", [], 0)), SampleWriter(Records(loggers, "b", [], 0))
+    scalars = Scalars(loggers, scale=True, gradients=True, nonfinite_tags=[])
+    timeline.set_parameters(NAMES)
+    scalars.set_parameters(NAMES)
+    levels, faults, weighed = rng.lognormal(-4, 1.5, len(NAMES)), 0, 0
+    for step in range(STEPS):
+        reading = Reading(
+            Verdict.HEALTHY, 2 + 9 / (step + 1) ** 0.3 + rng.random() / 5, 65536.0, 1.0, levels * rng.random(len(NAMES))
+        )
+        if step >= weighed:
+            reading.weight_norms, weighed = levels * (9 + rng.random(len(NAMES))), step + 250
+        if faulty := rng.random() < 0.01:
+            reading.gradients, faults, weighed = dict.fromkeys(NAMES[: rng.integers(len(NAMES))], 1.0), faults + 1, 0
+        totals = {"steps": step + 1, "faults": faults, "skipped_steps": faults, "overflows": 0, "rollbacks": 0}
+        if faulty or step % 50 == 49:
+            scalars.write(step, reading, totals | {"lr_factor": 1})
+        timeline.add(step, reading, format.FAULT * faulty)
+        if step % 200 == 0:
+            layers.write(
+                Sample(step, MODULES, [torch.float16] * len(MODULES), rng.lognormal(0, 3, (len(MODULES), 2, 4)))
+            )
+        if (step + 1) % max(16, column_width(step)) == 0 or step == STEPS - 1:
+            timeline.flush(status="running", totals=totals)
+    trainer.logger.finalize("success")
+    return Path(trainer.logger.log_dir)
+
+
+def wait_until_loaded(url):
+    """Until TensorBoard has read the event file, which asks nothing of the plugin but its list of runs."""
+    stamps = [None]
+    while len(stamps) < 3 or not stamps[-1] or stamps[-1] != stamps[-2]:
+        time.sleep(2)
+        try:
+            stamps.append(json.load(urllib.request.urlopen(f"{url}data/plugin/nanguard/runs")))
+        except OSError:
+            stamps.append(None)
+
+
+def main():
+    args = common.start(__doc__, port={"default": "6123"}, screenshot={})
+    folder, url = write_run(), f"http://127.0.0.1:{args.port}/"
+    size = sum(path.stat().st_size for path in folder.glob("events*"))
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--host", "127.0.0.1", "--port", args.port]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, sync_playwright() as playwright:
+        try:
+            wait_until_loaded(url)
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.set_viewport_size({"width": 1440, "height": 900})
+            page.goto(f"{url}#text")
+            page.wait_for_timeout(3000)
+            began = time.perf_counter()
+            page.get_by_role("tab", name="NanGuard").click()
+            page.frame_locator("iframe").locator("body[data-shown]").wait_for()
+            seconds = time.perf_counter() - began
+            if args.screenshot:
+                page.screenshot(path=args.screenshot)
+        finally:
+            server.terminate()
+    rows = [
+        ["event data", f"{size / 1e6:.1f} MB"],
+        ["from the first click on the tab until it is drawn", f"{seconds:.2f} s"],
+    ]
+    common.table(["2,000 parameters, 100,000 steps", "measured"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""What the guard and its peers add to a training step.
+
+The runs take turns of a few steps each, so that all of them meet the same noise.
+"""
+
+import itertools
+import statistics
+import threading
+import time
+from contextlib import ExitStack
+
+import torch
+
+from benchmarks import common, peers
+from lightning_nanguard import ActivationMonitor, NanGuardCallback, shadow
+from lightning_nanguard.recovery.snapshot import Snapshot
+
+HOOKS = [
+    "on_train_batch_start",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+]
+
+
+class Clock:
+    """Adds up the time spent in some methods, less that in others which they call."""
+
+    def __init__(self):
+        self.total, self._running, self._since = 0.0, False, 0.0
+        self.wrappers = ExitStack()
+
+    def _switch(self, running):
+        was, moment = self._running, time.perf_counter()
+        self.total += was * (moment - self._since)
+        self._running, self._since = running, moment
+        return was
+
+    def wrap(self, owner, names, running):
+        def timed(original, *args, **kwargs):
+            was = self._switch(running)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._switch(was)
+
+        for name in names:
+            self.wrappers.enter_context(shadow.wrapped(owner, name, timed))
+
+
+def clocked(kind):
+    class Clocked(kind):
+        def on_train_start(self, trainer, module):
+            self.clock = clock = Clock()
+            stands_around = [(trainer.strategy, ["training_step"]), (trainer.precision_plugin, ["optimizer_step"])]
+            for owner, names in stands_around:
+                clock.wrap(owner, names, running=False)
+            super().on_train_start(trainer, module)
+            for owner, names in (*stands_around, (self, HOOKS)):
+                clock.wrap(owner, names, running=True)
+
+        def on_train_end(self, trainer, module):
+            """Time a snapshot as a long run takes them: a look for ruin, then a copy into reused storage."""
+            snapshot, health = Snapshot(), self._guard._response.health
+            self.snapshot_time = common.fastest(lambda: (health.find(), snapshot.take(trainer, None)), 2)
+
+    return Clocked()
+
+
+VARIANTS = {
+    "no guard": list,
+    "no guard again (control)": list,
+    "guard": lambda: [NanGuardCallback()],
+    "clocked": lambda: [clocked(NanGuardCallback)],
+    "`ActivationMonitor` alone": lambda: [ActivationMonitor()],
+    "hand-written `isfinite().all()` loop": lambda: [peers.IsfiniteLoop()],
+    "`arc-training`": lambda: [peers.arc()],
+    "`DebugUnderflowOverflow`": lambda: [peers.HuggingFaceDebug()],
+    "`detect_anomaly=True`": list,
+}
+
+
+class Run(threading.Thread):
+    """A fit that waits for its turn before every `turn` batches. Only one runs at a time."""
+
+    def __init__(self, name, workload, turn, turns, args, precision):
+        super().__init__(name=name, daemon=True)
+        self.model, self.batches = workload()
+        self.callbacks = VARIANTS[name]()
+        self.trainer = common.make_trainer(args.device, *self.callbacks, precision=precision)
+        self.turn, self.turns, self.threads = turn, turns, args.threads
+        self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
+        self.times, self.in_hooks = [], []
+
+    def data(self):
+        batches = itertools.cycle(self.batches)
+        for _ in range(self.turns + 1):
+            self.done.release()
+            self.go.acquire()
+            torch.set_anomaly_enabled("detect_anomaly" in self.name)  # All that the Trainer's flag does. It is global.
+            clock = self.callbacks[0].clock if self.name == "clocked" and self.times else Clock()
+            began, hooks_began = common.now(), clock.total
+            yield from itertools.islice(batches, self.turn)
+            self.times.append(common.now() - began)
+            self.in_hooks.append(clock.total - hooks_began)
+        self.done.release()
+        self.go.acquire()
+
+    def run(self):
+        torch.set_num_threads(self.threads)
+        try:
+            self.trainer.fit(self.model, Sized(self.data(), self.turn * (self.turns + 1) + 1))
+        finally:
+            self.done.release()
+
+    def take_turn(self):
+        self.go.release()
+        self.done.acquire()
+
+
+class Sized:
+    """With a length, Lightning fetches no batch ahead of its step."""
+
+    def __init__(self, batches, length):
+        self.batches, self.length = batches, length
+
+    def __iter__(self):
+        return self.batches
+
+    def __len__(self):
+        return self.length
+
+
+def measure(workload, names, turn, turns, args, precision="32-true"):
+    runs = {name: Run(name, workload, turn, turns, args, precision) for name in names}
+    order = list(runs.values())
+    for run in order:
+        run.start()
+        run.done.acquire()
+    for round_ in range(turns + 2):  # The first warms up, and the last lets each fit end.
+        for run in order[round_ % len(order) :] + order[: round_ % len(order)]:
+            run.take_turn()
+    torch.set_anomaly_enabled(False)
+
+    plain, timed = runs["no guard"], runs["clocked"]
+    step = sum(plain.times[1:]) / (turn * turns)
+    hooks = statistics.mean(timed.in_hooks[1:]) / turn
+    if turn * turns < 100:  # Too short to meet a snapshot.
+        hooks += timed.callbacks[0].snapshot_time / 100
+    column = {
+        "unguarded step": f"{step * 1e3:,.2f} ms",
+        "time inside the guard": f"{hooks * 1e3:.3f} ms, {hooks / step:.2%}",
+    }
+    runs.setdefault("guard", timed)
+    ratios = {name: f"{sum(run.times[1:]) / sum(plain.times[1:]):.3f}" for name, run in runs.items()}
+    return column | {name: ratio for name, ratio in ratios.items() if name not in ("no guard", "clocked")}
+
+
+def main():
+    args = common.start(__doc__, only={"choices": ["mlp", "transformer", "gpt2"]})
+    few = ["no guard", "no guard again (control)", "clocked"]
+    plans = {
+        "tiny MLP": ("mlp", common.tiny_mlp, VARIANTS, 100, 120, args),
+        "3M transformer": ("transformer", common.transformer, VARIANTS, 2, 100, args),
+    }
+    if args.device == "cpu":
+        plans["GPT-2"] = ("gpt2", common.gpt2, few, 1, 4, args)
+    else:
+        for precision in ("16-mixed", "bf16-mixed"):
+            plans[f"GPT-2, {precision}"] = ("gpt2", lambda: common.gpt2(tokens=1024), few, 100, 8, args, precision)
+    columns = {title: measure(*plan) for title, (key, *plan) in plans.items() if args.only in (None, key)}
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    common.table(["", *columns], [[name, *(column.get(name, "") for column in columns.values())] for name in names])
+
+
+if __name__ == "__main__":
+    main()
