@@ -1,6 +1,7 @@
 """The workloads, and what the benchmarks share."""
 
 import argparse
+import itertools
 import logging
 import platform
 import tempfile
@@ -39,8 +40,8 @@ def quiet():
 
 
 def table(headings, rows):
-    for cells in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(cells)} |")
+    for cells in itertools.chain([headings, ["---"] * len(headings)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(flush=True)
 
 

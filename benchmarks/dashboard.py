@@ -18,7 +18,6 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks import common
 from lightning_nanguard.console import Console
-from lightning_nanguard.dashboard import format
 from lightning_nanguard.measure.activations import Sample
 from lightning_nanguard.records import Reading, Verdict
 from lightning_nanguard.reporting.activations import SampleWriter
@@ -41,16 +40,21 @@ def write_run():
     levels, faults, weighed = rng.lognormal(-4, 1.5, len(NAMES)), 0, 0
     for step in range(STEPS):
         reading = Reading(
-            Verdict.HEALTHY, 2 + 9 / (step + 1) ** 0.3 + rng.random() / 5, 65536.0, 1.0, levels * rng.random(len(NAMES))
+            Verdict.HEALTHY,
+            2 + 9 / (step + 1) ** 0.3 + rng.random() / 5,
+            65536.0,
+            1.0,
+            (levels * rng.random(len(NAMES))).tolist(),
         )
         if step >= weighed:
-            reading.weight_norms, weighed = levels * (9 + rng.random(len(NAMES))), step + 250
+            reading.weight_squares, weighed = (levels * (9 + rng.random(len(NAMES)))).tolist(), step + 250
         if faulty := rng.random() < 0.01:
+            reading.verdict = Verdict.FAULT
             reading.gradients, faults, weighed = dict.fromkeys(NAMES[: rng.integers(len(NAMES))], 1.0), faults + 1, 0
         totals = {"steps": step + 1, "faults": faults, "skipped_steps": faults, "overflows": 0, "rollbacks": 0}
         if faulty or step % 50 == 49:
             scalars.write(step, reading, totals | {"lr_factor": 1})
-        timeline.add(step, reading, format.FAULT * faulty)
+        timeline.add(step, reading)
         if step % 200 == 0:
             layers.write(
                 Sample(step, MODULES, [torch.float16] * len(MODULES), rng.lognormal(0, 3, (len(MODULES), 2, 4)))

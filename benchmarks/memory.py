@@ -80,7 +80,8 @@ def main():
     for phase in ("forward", "backward"):
         step, _, seconds, _ = diagnosis(device, phase)
         _, usual_peak, _, peak = in_a_fresh_process(diagnosis, device, phase)
-        cost = f"{seconds / step - 1:.1f} steps' time; peak memory {(peak - usual_peak) / 1e6:+.0f} MB on {usual_peak / 1e6:.0f} MB"
+        memory = f"peak memory {(peak - usual_peak) / 1e6:+.0f} MB on {usual_peak / 1e6:.0f} MB"
+        cost = f"{seconds / step - 1:.1f} steps' time; {memory}"
         rows.append([f"a diagnosis in the 3M transformer's {phase} pass", cost])
     common.table(["work", "measured"], rows)
 

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack
 
+import lightning.pytorch as pl
 import torch
 
 from benchmarks import common, peers
@@ -71,6 +72,7 @@ def clocked(kind):
 VARIANTS = {
     "no guard": list,
     "no guard again (control)": list,
+    "an empty callback": lambda: [pl.Callback()],
     "guard": lambda: [NanGuardCallback()],
     "clocked": lambda: [clocked(NanGuardCallback)],
     "`ActivationMonitor` alone": lambda: [ActivationMonitor()],
@@ -161,8 +163,8 @@ def main():
     args = common.start(__doc__, only={"choices": ["mlp", "transformer", "gpt2"]})
     few = ["no guard", "no guard again (control)", "clocked"]
     plans = {
-        "tiny MLP": ("mlp", common.tiny_mlp, VARIANTS, 100, 120, args),
-        "3M transformer": ("transformer", common.transformer, VARIANTS, 2, 100, args),
+        "tiny MLP": ("mlp", common.tiny_mlp, VARIANTS, 100, 50, args),
+        "3M transformer": ("transformer", common.transformer, VARIANTS, 2, 50, args),
     }
     if args.device == "cpu":
         plans["GPT-2"] = ("gpt2", common.gpt2, few, 1, 4, args)

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_nanguard import batches, compat, tensors
-from lightning_nanguard.state import Rngs, RngState
+from lightning_nanguard.rngs import Rngs, RngState
 
 MAX_MICRO_BATCHES = 256
 

@@ -92,8 +92,17 @@ def logged_results(trainer: Trainer) -> dict[str, Any]:
     return trainer.fit_loop.epoch_loop._results
 
 
-def forget_step_value(result: Any) -> None:
-    result._forward_cache = None
+def result_state(result: Any) -> tuple[Any, ...]:
+    fields = vars(result)
+    return fields.get("value"), fields.get("cumulated_batch_size"), result.has_reset, result._computed
+
+
+def rewind_result(result: Any, state: tuple[Any, ...]) -> None:
+    value, batch_size, result.has_reset, result._computed = state
+    for name, saved in (("value", value), ("cumulated_batch_size", batch_size)):
+        if saved is not None:
+            setattr(result, name, saved)
+    result._forward_cache = None  # Or the value of the step before would be logged as this one's.
 
 
 def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
@@ -177,8 +186,8 @@ def tensor_id(tensor: Tensor) -> int:
     return int(tensor._cdata)
 
 
-def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

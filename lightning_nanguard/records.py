@@ -2,12 +2,9 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lightning_nanguard import prose
-
-if TYPE_CHECKING:
-    import numpy as np
 
 Action = Literal["warn", "skip", "rollback", "halt"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
@@ -25,17 +22,19 @@ class Verdict(IntEnum):
 
 @dataclass(slots=True)
 class Reading:
-    """What was measured ahead of an optimizer step. All but the arrays is the same on every rank."""
+    """What was measured ahead of an optimizer step. All but the lists is the same on every rank."""
 
     verdict: Verdict
     loss: float
     """Unscaled, and averaged over the ranks."""
     scale: float | None
     grad_norm: float
-    norms: "np.ndarray"
-    """Each parameter's unscaled gradient norm, in model order."""
-    weight_norms: "np.ndarray | None" = None
-    """Likewise each weight's norm, on some steps."""
+    squares: list[float]
+    """Each parameter's squared gradient norm, in model order."""
+    unit: float = 1.0
+    """The loss scale, if those gradients were still scaled."""
+    weight_squares: list[float] | None = None
+    """Each weight's squared norm, on some steps."""
     gradients: dict[str, float] = field(default_factory=dict)
     """The non-finite fraction of each gradient that has one."""
     buffers: tuple[str, ...] = ()

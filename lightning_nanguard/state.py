@@ -1,13 +1,9 @@
-"""Capturing and restoring what a step changes besides the weights: buffers, metrics, logged values and RNGs."""
+"""Capturing and restoring what a step changes besides the weights: buffers, metrics and logged values."""
 
-import ctypes
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -16,8 +12,6 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_nanguard import compat, tensors
-
-_MT19937_BYTES = 625 * 4
 
 
 def named_modules(model: nn.Module, duplicates: bool = False) -> Iterator[tuple[str, nn.Module]]:
@@ -141,7 +135,7 @@ class StepState:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._results = compat.logged_results(trainer)
-        self._logged: list[tuple[str, Any, dict[str, Any]]] = []
+        self._logged: list[tuple[str, Any, Any]] = []
         self._callback_metrics: dict[str, Tensor] = {}
         self._find()
 
@@ -169,7 +163,7 @@ class StepState:
     def capture_metrics(self) -> None:
         if self._metric_slots:
             self._metrics.capture()
-        self._logged = [(key, result, vars(result).copy()) for key, result in self._results.items()]
+        self._logged = [(key, result, compat.result_state(result)) for key, result in self._results.items()]
         self._callback_metrics = compat.callback_metrics(self._trainer).copy()
 
     def restore(self) -> None:
@@ -180,8 +174,7 @@ class StepState:
         self._metrics.restore()
         self._results.clear()
         for key, result, attributes in self._logged:
-            vars(result).update(attributes)
-            compat.forget_step_value(result)  # Or the last step's value would be logged as this one's.
+            compat.rewind_result(result, attributes)
             self._results[key] = result
         current = compat.callback_metrics(self._trainer)
         for name in tensors.find_nonfinite({k: v for k, v in current.items() if isinstance(v, Tensor)}):
@@ -189,62 +182,3 @@ class StepState:
                 current[name] = self._callback_metrics[name]
             else:
                 del current[name]
-
-
-@dataclass(slots=True)
-class RngState:
-    python: Any
-    numpy: Any
-    cpu: Tensor
-    device: Tensor | None
-    held: list[Tensor]
-    """Of the generators that modules hold."""
-
-
-class Rngs:
-    """Reads and sets every generator that a training step may draw from."""
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._device = device
-        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
-        held = (value for module in model.modules() for value in vars(module).values())
-        self._held = [value for value in held if isinstance(value, torch.Generator)]
-        self._numpy_source: Any = None
-        self._numpy_address = 0
-        self._numpy_bytes = b""
-        self._numpy_state: Any = None
-
-    def get(self) -> RngState:
-        return RngState(
-            random.getstate(),
-            self._get_numpy(),
-            torch.default_generator.get_state(),
-            self._backend and self._backend.get_rng_state(self._device),
-            [generator.get_state() for generator in self._held],
-        )
-
-    def _get_numpy(self) -> Any:
-        """NumPy takes 50 times longer to export its state than we take to see that it has not changed."""
-        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if source is not self._numpy_source:
-            self._numpy_source, self._numpy_bytes = source, b""
-            self._numpy_address = source.ctypes.state_address if isinstance(source, np.random.MT19937) else 0
-        raw = self._numpy_address and ctypes.string_at(self._numpy_address, _MT19937_BYTES)
-        if raw != self._numpy_bytes or self._numpy_state["has_gauss"]:
-            self._numpy_bytes, self._numpy_state = raw or b"", np.random.get_state(legacy=False)
-        return self._numpy_state
-
-    def set(self, state: RngState) -> None:
-        random.setstate(state.python)
-        np.random.set_state(state.numpy)
-        torch.default_generator.set_state(state.cpu)
-        if self._backend and state.device is not None:
-            self._backend.set_rng_state(state.device, self._device)
-        for generator, saved in zip(self._held, state.held, strict=False):
-            generator.set_state(saved)
-
-    def seed(self, seed: int) -> None:
-        """Start other random draws in torch, such as other dropout masks."""
-        torch.default_generator.manual_seed(seed)
-        if self._backend:
-            self._backend.manual_seed(seed)

@@ -25,7 +25,7 @@ class Trend:
         self._block: list[float] = []
         self._first_level: float | None = None
         self._signed = False
-        self._limit = math.inf
+        self._lowest = self._limit = math.inf
         self._above = 0  # One bit for each of the last five values.
         self.history: deque[tuple[int, float]] = deque(maxlen=_BLOCK * _BLOCKS_KEPT)
         self.climbing = False
@@ -44,10 +44,12 @@ class Trend:
     def _close_block(self) -> None:
         level = sorted(self._block)[_BLOCK // 2]
         self._block.clear()
+        lowest_leaves = len(self._levels) == _BLOCKS_KEPT and self._levels[0] == self._lowest
         self._levels.append(level)
+        self._lowest = min(self._levels) if lowest_leaves else min(self._lowest, level)
         if self._first_level is None:
             self._first_level = level
-        usual = statistics.median_low(self._levels) if self._signed else min(self._levels)
+        usual = statistics.median_low(self._levels) if self._signed else self._lowest
         self._limit = max(_FACTOR * usual, self._first_level / 10, self._floor)
 
     @property

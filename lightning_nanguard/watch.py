@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from torch.optim import Optimizer
 
 from lightning_nanguard import compat, prose, shadow
 from lightning_nanguard.console import Console
-from lightning_nanguard.dashboard import format
 from lightning_nanguard.distributed import Ranks
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.measure.buffers import Buffers
@@ -25,7 +25,6 @@ from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
 
 _RATE_WINDOW = 100
-_MARKS = {Verdict.OVERFLOW: format.OVERFLOW, Verdict.FAULT: format.FAULT}
 
 
 class Watch:
@@ -65,9 +64,10 @@ class Watch:
             self.timeline = Timeline(Records(self.loggers, self.fit_id, ledger.lineage, self.step))
         ledger.lineage.append(self.fit_id)
 
-        self._installed = ExitStack()
+        self.installed = ExitStack()
+        """Closing it removes what was put in place for this fit."""
         if self.meter.scaler is not None:
-            self._installed.enter_context(shadow.wrapped(trainer.strategy, "pre_backward", self._take_unscaled_loss))
+            self.installed.enter_context(shadow.wrapped(trainer.strategy, "pre_backward", self._take_unscaled_loss))
 
     @torch.compiler.disable
     def _take_unscaled_loss(self, original: Callable[[Tensor], None], loss: Tensor) -> None:
@@ -126,11 +126,13 @@ class Watch:
         if every and (unusual or (step + 1) % every == 0):
             self.write_scalars()
         if self.timeline:
-            self.timeline.add(step, reading, _MARKS.get(reading.verdict, 0))
-            if self.timeline.is_due():
+            self.timeline.add(step, reading)
+            if self.timeline.is_due(step):
                 self.flush()
 
     def _set_parameters(self) -> None:
+        if self._weights is not None:
+            self.flush()
         self._weights = weights = self.meter.weights
         self._scalars.set_parameters(list(weights))
         if self.timeline:
@@ -158,18 +160,19 @@ class Watch:
             with self.console.attempt("write the NanGuard tab's data"):
                 self.timeline.flush(status=status, totals=vars(self.ledger.stats))
 
-    def uninstall(self) -> None:
-        self._installed.close()
-
 
 def _merge(first: Reading, second: Reading) -> Reading:
     """One reading for a batch with several optimizer steps: the first of the worst, with the gradients of both."""
     worst = second if second.verdict > first.verdict else first
-    if len(first.norms) == len(second.norms):
-        worst.weight_norms = first.weight_norms
-        worst.norms = np.maximum(first.norms, second.norms)
-        worst.grad_norm = math.sqrt(float(np.square(worst.norms).sum()))
-        worst.gradients = second.gradients | first.gradients
-    else:
-        worst.norms, worst.weight_norms, worst.gradients = second.norms, second.weight_norms, second.gradients
-    return worst
+    if len(first.squares) == len(second.squares):
+        pairs = zip(first.squares, second.squares, strict=True)
+        squares = [max(one / first.unit**2, other / second.unit**2) for one, other in pairs]
+        return replace(
+            worst,
+            grad_norm=math.nan if first.gradients or second.gradients else math.sqrt(sum(squares)),
+            squares=squares,
+            unit=1.0,
+            weight_squares=first.weight_squares,
+            gradients=second.gradients | first.gradients,
+        )
+    return replace(worst, squares=second.squares, weight_squares=second.weight_squares, gradients=second.gradients)

@@ -43,14 +43,15 @@ def test_logged_values_replace_their_tensors():
             self.log("value", float(batch_idx + 1), on_step=True, on_epoch=True, batch_size=1)
             (result,) = compat.logged_results(self.trainer).values()
             kept.append((result.value, result.cumulated_batch_size))
+            states.append(compat.result_state(result))
             if batch_idx == 1:
-                compat.forget_step_value(result)
+                compat.rewind_result(result, states[0])
             return self.loss(batch)
 
-    kept = []
+    kept, states = [], []
     trainer = fit(Logging(), make_batches(2))
     assert kept == [(1, 1), (3, 2)]
-    assert compat.callback_metrics(trainer)["value_step"] == 1
+    assert compat.callback_metrics(trainer)["value_step"] == trainer.callback_metrics["value_epoch"] == 1
 
 
 def test_hooks_flags_and_toggling():

@@ -33,7 +33,7 @@ def test_both_ways_give_each_tensors_squared_norm(may_pack, specs):
 
 def test_a_sparse_gradients_duplicates_are_added_up_first():
     sparse = torch.sparse_coo_tensor([[0, 0]], [4e4, 4e4], (3,), dtype=torch.float16, check_invariants=True)
-    assert to_host([Scan([torch.zeros(3)], CPU)([sparse])])[0].tolist() == [math.inf]
+    assert to_host([Scan([torch.zeros(3)], CPU)([sparse])]) == [[math.inf]]
 
 
 def test_a_tensor_that_changes_its_shape():

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_nanguard import compat
+from lightning_nanguard import compat, shadow
 from lightning_nanguard.capture import MAX_MICRO_BATCHES
 from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.watch import Watch
@@ -47,9 +47,17 @@ class Watcher(Callback):
     def _reset(self) -> None:
         self._ledger = Ledger()
 
+    def _begin(self, watch: Watch, pl_module: pl.LightningModule) -> None:
+        self._watch = watch
+        if (
+            not pl_module.automatic_optimization
+        ):  # These hooks run inside `training_step`, where Dynamo would trace them.
+            for hook in ("on_before_backward", "on_after_backward", "on_before_optimizer_step"):
+                watch.installed.enter_context(shadow.replaced(self, hook, torch.compiler.disable(getattr(self, hook))))
+
     def _release(self) -> None:
         if self._watch is not None:
-            self._watch.uninstall()
+            self._watch.installed.close()
             self._watch = None
 
     def _may_scan_early(self, trainer: pl.Trainer) -> bool:
@@ -61,15 +69,12 @@ class Watcher(Callback):
         between += [(other, "on_before_optimizer_step") for other in callbacks[:position]]
         return not any(compat.overrides(other, hook) for other, hook in between if not isinstance(other, Watcher))
 
-    # Under manual optimization these hooks run inside `training_step`, where Dynamo would trace them.
     @override
-    @torch.compiler.disable
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._watch is not None:
             self._watch.before_backward(loss)
 
     @override
-    @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._watch is not None:
             self._watch.meter.after_backward()
@@ -101,7 +106,7 @@ class Monitor(Watcher):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         watchers = [callback for callback in compat.callbacks(trainer) if isinstance(callback, Watcher)]
         if all(isinstance(watcher, Monitor) for watcher in watchers):
-            self._watch = Watch(
+            watch = Watch(
                 trainer,
                 self._ledger,
                 scale=not self._logs_gradients,
@@ -109,9 +114,9 @@ class Monitor(Watcher):
                 timeline=self is watchers[0],
                 scan_early=self._may_scan_early(trainer),
             )
+            self._begin(watch, pl_module)
 
     @override
-    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:

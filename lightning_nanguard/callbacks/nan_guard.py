@@ -120,7 +120,7 @@ class NanGuardCallback(Watcher):
         self._release()
         notify = partial(self.on_incident, trainer)
         self._guard = Guard(self._config, trainer, self._ledger, self._policy, notify, self._may_scan_early(trainer))
-        self._watch = self._guard.watch
+        self._begin(self._guard.watch, pl_module)
 
     @override
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -135,7 +135,6 @@ class NanGuardCallback(Watcher):
             self._guard.batch_start()
 
     @override
-    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:

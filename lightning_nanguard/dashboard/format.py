@@ -84,17 +84,14 @@ def _check(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         for incident in header["incidents"]:
             _require(incident, id=str, step=int, action=str, count=int, phase=str, title=str, report=str)
         columns, width = arrays["grad_norm"].shape
-        steps, bad, weighed = (len(arrays[name]) for name in ("steps", "nonfinite_columns", "weight_steps"))
-        if not np.isin(arrays["nonfinite_columns"], np.arange(columns)).all():
-            raise ValueError("the record names a column that it lacks")
+        steps, weighed = len(arrays["steps"]), len(arrays["weight_steps"])
         shapes = {
             "steps": ("<i8", steps),
             "loss_and_scale": ("<f4", steps, 2),
             "marks": ("<i8", len(arrays["marks"]), 2),
             "columns": ("<i8", columns, 2),
             "grad_norm": ("<u2", columns, width),
-            "nonfinite_columns": ("<i8", bad),
-            "nonfinite": ("<u2", bad, width),
+            "nonfinite": ("<u2", columns, width),
             "weight_steps": ("<i8", weighed),
             "weight_norm": ("<u2", weighed, width),
         }

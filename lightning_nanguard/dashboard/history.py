@@ -97,10 +97,8 @@ def join(records: Sequence[Record]) -> History:
             through = before if before else -1
             marks.append(arrays["marks"][arrays["marks"][:, 0] <= through])
             incidents |= {entry["id"]: entry for entry in record.header["incidents"] if entry["step"] <= through}
-            nonfinite = np.ones_like(arrays["grad_norm"])
-            nonfinite[arrays["nonfinite_columns"]] = np.maximum(arrays["nonfinite"], 1)
             rows["grad_norm"].add(names, arrays["columns"], arrays["grad_norm"], before)
-            rows["nonfinite"].add(names, arrays["columns"], nonfinite, before)
+            rows["nonfinite"].add(names, arrays["columns"], np.maximum(arrays["nonfinite"], 1), before)
             rows["weight_norm"].add(names, arrays["weight_steps"][:, None].repeat(2, 1), arrays["weight_norm"], before)
     for writer, before in _writers(records, "layers"):
         names = ()

@@ -15,6 +15,7 @@ from lightning_nanguard.diagnosis import sandbox
 from lightning_nanguard.diagnosis.origins import Taint
 from lightning_nanguard.diagnosis.provenance import Tracer
 from lightning_nanguard.diagnosis.watchdog import Interruption, Watchdog
+from lightning_nanguard.rngs import Rngs
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Replayer:
         self.loss_factor = loss_factor
         self._sharded = sharded
         self.device = self.model.device
-        self._rngs = state.Rngs(self.model, self.device)
+        self._rngs = Rngs(self.model, self.device)
         with forward_context():
             autocasts = torch.is_autocast_enabled(self.device.type)
             self.autocast_dtype = torch.get_autocast_dtype(self.device.type) if autocasts else None

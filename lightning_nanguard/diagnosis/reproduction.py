@@ -21,6 +21,7 @@ from lightning_nanguard.diagnosis.packing import pack, unpack
 from lightning_nanguard.diagnosis.replayer import Replayer
 from lightning_nanguard.diagnosis.watchdog import Interruption
 from lightning_nanguard.records import Cause
+from lightning_nanguard.rngs import RngState
 
 FORMAT = "nanguard-reproduction"
 VERSION = 1
@@ -133,7 +134,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
 
 
 def _micro_batch(saved: dict[str, Any], device: torch.device) -> MicroBatch:
-    rng = state.RngState(*unpack(saved["rng"], torch.device("cpu")))
+    rng = RngState(*unpack(saved["rng"], torch.device("cpu")))
     if saved["device"] != device.type:
         rng.device, rng.held = None, []
     batch, arguments = unpack(saved["batch"], device), unpack(saved["arguments"], device)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard import compat, shadow, state
 from lightning_nanguard.diagnosis import sites
+from lightning_nanguard.rngs import Rngs
 
 _replaying = ContextVar("replaying", default=False)
 _DEPTH = 4
@@ -117,7 +118,7 @@ def storage_of(tensor: Tensor) -> int | None:
 
 
 @contextmanager
-def isolated(trainer: Trainer, rngs: state.Rngs) -> Iterator[Holdings]:
+def isolated(trainer: Trainer, rngs: Rngs) -> Iterator[Holdings]:
     """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
     model = trainer.lightning_module
     with ExitStack() as stack:

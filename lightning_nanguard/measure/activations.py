@@ -81,7 +81,7 @@ class Probe:
         for (name, side, dtype, size, _), numbers in zip(
             self._found, to_host([f[-1] for f in self._found]), strict=True
         ):
-            peak, nonfinite, underflowed = numbers.tolist()
+            peak, nonfinite, underflowed = numbers
             row = values[places[name], side]  # A module that was called several times keeps its worst.
             row[:3] = np.fmax(row[:3], [peak, nonfinite / size, underflowed / size])
             row[3] = np.fmin(row[3], torch.finfo(dtype).max / peak if peak else math.inf)

@@ -1,5 +1,6 @@
 """Notices a buffer that was finite when the step began and no longer is."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard import tensors
-from lightning_nanguard.measure.scan import Scan, Squares, to_host
+from lightning_nanguard.measure.scan import Scan, Squares
 from lightning_nanguard.state import StepState
 
 
@@ -47,18 +48,19 @@ class Buffers:
             self._plan()
         return self._scan([table.get(key) for table, key in self._watched])
 
-    def got_worse(self, squares: np.ndarray) -> bool:
-        return not np.isfinite(squares.sum()) and bool((_badness(squares) > self._usual).any())
+    def got_worse(self, squares: list[float]) -> bool:
+        return not math.isfinite(sum(squares)) and bool((_badness(np.array(squares)) > self._usual).any())
 
     def got_worse_on_device(self, squares: Squares) -> Tensor:
         worse: Tensor = _badness(torch.as_tensor(squares, device=self._device)) > self._usual_on_device
         return worse.any()
 
-    def accept(self, squares: Squares) -> None:
+    def accept(self, squares: list[float]) -> None:
         """Take the buffers of a step that was no fault as the ones to compare with."""
-        (squares,) = to_host([squares])
-        if not (self._all_finite and np.isfinite(squares.sum())) and (_badness(squares) != self._usual).any():
-            self._set_usual(_badness(squares))
+        if self._all_finite and math.isfinite(sum(squares)):
+            return
+        if ((badness := _badness(np.array(squares))) != self._usual).any():
+            self._set_usual(badness)
 
     def turned_nonfinite(self) -> list[str]:
         slots = {name: (position, table.get(key)) for position, (name, table, key) in enumerate(self._state.slots)}

@@ -11,9 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from lightning_nanguard import compat, tensors
 
-Squares: TypeAlias = np.ndarray | Tensor
-"""An array if it was computed on the host, or a tensor that may still be on its way."""
+Squares: TypeAlias = list[float] | Tensor
+"""A list if it was computed on the host, or a tensor that may still be on its way."""
 
+_FEW = 12
 _SMALL = 8192
 _SCRATCH = 131_072
 
@@ -23,17 +24,29 @@ class _Pack:
     """Small tensors that are copied side by side into the scratch space, and reduced by a single call."""
 
     indices: list[int]
-    where: np.ndarray
     views: list[Tensor]
     starts: np.ndarray
     flat: np.ndarray
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def reduce(self, items: Sequence[Tensor | None]) -> list[float]:
+        sources = [items[index] for index in self.indices]
+        present, views = [source for source in sources if source is not None], self.views
+        if len(present) < len(views):
+            self.flat.fill(0)
+            views = [view for view, source in zip(views, sources, strict=True) if source is not None]
+        if present:
+            with torch.no_grad():
+                compat.copy_all(views, present)
+        squares: list[float] = np.add.reduceat(np.square(self.flat, out=self.flat), self.starts).tolist()
+        return squares
 
 
 class Scan:
     """Squared norms of tensors that keep their shapes from call to call, as gradients do.
 
     On an accelerator this is one fused kernel. On a CPU that kernel is a loop that costs more per small tensor than
-    the arithmetic does and uses one thread, so small tensors are packed and large ones go to BLAS.
+    the arithmetic does and uses one thread, so large tensors go to BLAS, and small ones are packed unless they are few.
     """
 
     def __init__(self, like: Sequence[Tensor], device: torch.device, may_pack: bool = True) -> None:
@@ -41,6 +54,7 @@ class Scan:
         self._count = len(like)
         self._packs: list[_Pack] = []
         self._large: list[int] = []
+        self._few: list[int] = []
         self._on_host = may_pack and all(map(_is_plain, like))
         if self._on_host:
             self._plan(like)
@@ -57,12 +71,14 @@ class Scan:
                     used = 0
                 groups[-1].append(index)
                 used += size
+        if sum(map(len, groups)) <= _FEW:
+            self._few, groups = [index for indices in groups for index in indices], []
         scratch = torch.zeros(_SCRATCH if len(groups) > 1 else used if groups else 0, dtype=torch.float32, device="cpu")
         for indices in groups:
             sizes = [like[index].numel() for index in indices]
             flat = scratch[: sum(sizes)]
             views = [part.view(like[index].shape) for index, part in zip(indices, flat.split(sizes), strict=True)]
-            self._packs.append(_Pack(indices, np.array(indices), views, np.cumsum([0, *sizes[:-1]]), flat.numpy()))
+            self._packs.append(_Pack(indices, views, np.cumsum([0, *sizes[:-1]]), flat.numpy()))
 
     def __call__(self, items: Sequence[Tensor | None]) -> Squares:
         if self._on_host:
@@ -72,23 +88,18 @@ class Scan:
                 self._on_host = False
         return tensors.squared_norms(items, self._device)
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def _scan_on_host(self, items: Sequence[Tensor | None]) -> np.ndarray:
-        squares = np.zeros(self._count)
+    def _scan_on_host(self, items: Sequence[Tensor | None]) -> list[float]:
+        squares = [0.0] * self._count
+        if few := {index: tensor for index in self._few if (tensor := items[index]) is not None}:
+            for index, norm in zip(few, compat.norms(list(few.values()), torch.float32), strict=True):
+                squares[index] = norm.item() ** 2
         for pack in self._packs:
-            sources = [items[index] for index in pack.indices]
-            present = [source.detach() if source.requires_grad else source for source in sources if source is not None]
-            views = pack.views
-            if len(present) < len(views):
-                pack.flat.fill(0)
-                views = [view for view, source in zip(views, sources, strict=True) if source is not None]
-            if present:
-                compat.copy_all(views, present)
-                squares[pack.where] = np.add.reduceat(np.square(pack.flat, out=pack.flat), pack.starts)
+            for index, square in zip(pack.indices, pack.reduce(items), strict=True):
+                squares[index] = square
         for index in self._large:
             if (tensor := items[index]) is None:
                 continue
-            if tensor.dtype is torch.float32 and tensor.is_contiguous() and not tensor.requires_grad:
+            if tensor.dtype is torch.float32 and tensor.is_contiguous():
                 flat = tensor.view(-1)
                 squares[index] = flat.dot(flat).item()
             else:
@@ -101,14 +112,14 @@ def _is_plain(tensor: Tensor) -> bool:
     return plain_type and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_complex()
 
 
-def to_host(parts: Sequence[Squares]) -> list[np.ndarray]:
-    """Fetch all of `parts` as flat arrays, waiting for the device once."""
+def to_host(parts: Sequence[Squares]) -> list[list[float]]:
+    """Fetch all of `parts` as flat lists, waiting for the device once."""
     remote = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
     fetched = iter(())
     if remote:
         flat = torch.cat([part.reshape(-1).float().to(remote[0].device) for part in remote]).cpu()
         fetched = iter(flat.split([part.numel() for part in remote]))
     return [
-        part if isinstance(part, np.ndarray) else (part if part.is_cpu else next(fetched)).double().reshape(-1).numpy()
+        part if isinstance(part, list) else (part if part.is_cpu else next(fetched)).reshape(-1).tolist()
         for part in parts
     ]

@@ -2,7 +2,6 @@
 
 from collections import deque
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,15 +30,15 @@ class WeightNorms:
         squares = self._scan([weight.detach() if tensors.is_float(weight) else None for weight in self._weights])
         return torch.as_tensor(squares) / self._copies if self._ranks.sharded else squares
 
-    def accept(self, step: int, squares: np.ndarray) -> None:
+    def accept(self, step: int, squares: list[float]) -> None:
         self.due_at = step + min(max(_LEAST_STEPS_BETWEEN, step // 100), _MOST_STEPS_BETWEEN)
-        self._totals.append((step, float(squares.sum()) ** 0.5))
+        self._totals.append((step, sum(squares) ** 0.5))
 
     def sudden_growth(self) -> str:
         """Describe it, if the weights have grown tenfold since one of the last two scans. All ranks call this."""
         squares = self.scan()
         (squares,) = to_host([self._ranks.sum_(torch.as_tensor(squares)) if self._ranks.sharded else squares])
-        now = float(squares.sum()) ** 0.5
+        now = sum(squares) ** 0.5
         for step, then in reversed(self._totals):
             if now > _SUDDEN_GROWTH * max(then, 1):
                 return f"their norm went from {prose.number(then)} at step {step:,} to {prose.number(now)}"

@@ -69,7 +69,7 @@ class Scalars:
         known = self._nonfinite_tags
         known += [name for name in reading.gradients if name not in known][: _MAX_NONFINITE_TAGS - len(known)]
         values = {tags.NONFINITE + name: reading.gradients.get(name, 0.0) for name in known}
-        if len(reading.norms) == len(self._block_numbers):
-            norms = np.sqrt(np.bincount(self._block_numbers, reading.norms**2))
+        if len(reading.squares) == len(self._block_numbers):
+            norms = np.sqrt(np.bincount(self._block_numbers, reading.squares)) / reading.unit
             values.update(zip(self._block_tags, norms.tolist(), strict=True))
         return values

@@ -1,5 +1,7 @@
 """Gathers every step's loss, scale and marks, and a heat map of the parameters, into records for the tab."""
 
+import bisect
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +10,15 @@ import numpy as np
 
 from lightning_nanguard import prose
 from lightning_nanguard.dashboard import format
-from lightning_nanguard.records import Incident, Reading
+from lightning_nanguard.records import Incident, Reading, Verdict
 from lightning_nanguard.reporting.loggers import Loggers
 
 _FLUSH_SECONDS = 15
+_LONGEST_WAIT_SECONDS = 120
 _FLUSH_STEPS = 4096
 _COLUMNS_PER_WIDTH = 256
 _WIDEST_COLUMN = 128
+_MARKS = {Verdict.OVERFLOW: format.OVERFLOW, Verdict.FAULT: format.FAULT}
 
 
 def column_width(steps_so_far: int) -> int:
@@ -38,55 +42,29 @@ class Records:
 
 
 class Timeline:
+    """A step only joins a list. The arithmetic is done for many at once, which costs far less."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
         self._header: dict[str, Any] = {}
         self._incidents: dict[str, Incident] = {}
-        self._points: list[tuple[int, float, float]] = []
-        self._marks: list[tuple[int, int]] = []
-        self._columns: list[tuple[int, int, np.ndarray, np.ndarray | None]] = []
-        self._weights: list[tuple[int, np.ndarray]] = []
-        self._latest_weights: tuple[int, np.ndarray] | None = None
         self._places: dict[str, int] = {}
-        self._norms: list[np.ndarray] = []
-        self._nonfinite: np.ndarray | None = None
-        self._column_start = 0
-        self._step = 0
+        self._waiting: list[tuple[int, Reading]] = []
+        self._marks: list[tuple[int, int]] = []
+        self._parts: list[dict[str, np.ndarray]] = []
+        self._unwritten = 0
         self._flush_at = time.monotonic() + 1
 
     def set_parameters(self, names: Sequence[str]) -> None:
-        if self._places:
-            self.flush()
+        """Flush first, if there were others."""
         self._places = {name: place for place, name in enumerate(names)}
         self._header["parameters"] = list(names)
 
-    def add(self, step: int, reading: Reading, marks: int) -> None:
-        self._step = step
-        self._points.append((step, reading.loss, reading.scale or np.nan))
-        if not self._norms:
-            self._column_start = step
-        self._norms.append(reading.norms)
-        if reading.weight_norms is not None:
-            self._latest_weights = (step, reading.weight_norms)
-        if marks:
-            self._marks.append((step, marks))
-        if reading.gradients:
-            if self._nonfinite is None:
-                self._nonfinite = np.full(len(self._places), np.nan)
-            places = [self._places[name] for name in reading.gradients]
-            self._nonfinite[places] = np.fmax(self._nonfinite[places], list(reading.gradients.values()))
-            reading.norms[places] = np.nan
-        if (step + 1) % column_width(step) == 0:
-            self._close_column()
-
-    def _close_column(self) -> None:
-        if self._norms:
-            largest = self._norms[0] if len(self._norms) == 1 else np.fmax.reduce(self._norms)
-            self._columns.append((self._column_start, self._step, largest, self._nonfinite))
-            self._norms, self._nonfinite = [], None
-        if self._latest_weights is not None:
-            self._weights.append(self._latest_weights)
-            self._latest_weights = None
+    def add(self, step: int, reading: Reading) -> None:
+        self._waiting.append((step, reading))
+        self._unwritten += 1
+        if (step + 1) % _WIDEST_COLUMN == 0:
+            self._condense()
 
     def mark(self, step: int, marks: int) -> None:
         self._marks.append((step, marks))
@@ -94,35 +72,56 @@ class Timeline:
     def add_incident(self, incident: Incident) -> None:
         self._incidents[incident._id] = incident
 
-    def is_due(self) -> bool:
-        return len(self._points) >= _FLUSH_STEPS or (not self._norms and time.monotonic() >= self._flush_at)
+    def is_due(self, step: int) -> bool:
+        """Cutting a column short adds one, so the clock waits for its end, or for a while."""
+        if self._unwritten >= _FLUSH_STEPS:
+            return True
+        late = time.monotonic() - self._flush_at
+        return late >= 0 and ((step + 1) % column_width(step) == 0 or late > _LONGEST_WAIT_SECONDS)
+
+    def _condense(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        steps, readings = [step for step, _ in waiting], [reading for _, reading in waiting]
+        self._marks += [(step, _MARKS[reading.verdict]) for step, reading in waiting if reading.verdict in _MARKS]
+        starts = [index for index, step in enumerate(steps) if index == 0 or step % column_width(step) == 0]
+        spans = list(itertools.pairwise([*starts, len(steps)]))
+        norms = np.sqrt(self._matrix([reading.squares for reading in readings]))
+        norms /= np.array([reading.unit for reading in readings])[:, None]
+        nonfinite = np.full_like(norms, np.nan)
+        for row, reading in enumerate(readings):
+            if reading.gradients:
+                places = [self._places[name] for name in reading.gradients]
+                norms[row, places], nonfinite[row, places] = np.nan, list(reading.gradients.values())
+        # Of the weights, a column keeps the last measurement.
+        weighed = {
+            bisect.bisect(starts, row): (step, reading.weight_squares)
+            for row, (step, reading) in enumerate(waiting)
+            if reading.weight_squares is not None
+        }.values()
+        with np.errstate(over="ignore"):
+            points = np.array([(reading.loss, reading.scale or np.nan) for reading in readings], np.float32)
+        part: dict[str, np.ndarray] = {
+            "steps": np.array(steps, np.int64),
+            "loss_and_scale": points.reshape(-1, 2),
+            "columns": np.array([(steps[start], steps[stop - 1]) for start, stop in spans], np.int64).reshape(-1, 2),
+            "grad_norm": format.to_codes(np.fmax.reduceat(norms, starts) if starts else norms),
+            "nonfinite": format.to_codes(np.fmax.reduceat(nonfinite, starts) if starts else nonfinite),
+            "weight_steps": np.array([step for step, _ in weighed], np.int64),
+            "weight_norm": format.to_codes(np.sqrt(self._matrix([squares for _, squares in weighed]))),
+        }
+        self._parts.append(part)
+
+    def _matrix(self, rows: list[list[float]]) -> np.ndarray:
+        return np.array(rows, np.float64).reshape(len(rows), len(self._places))
 
     def flush(self, **header: Any) -> None:
-        self._close_column()
-        self._flush_at = time.monotonic() + _FLUSH_SECONDS
-        width = len(self._places)
-        points = np.array(self._points).reshape(-1, 3)
-        bad = [(index, column[3]) for index, column in enumerate(self._columns) if column[3] is not None]
-        with np.errstate(over="ignore"):
-            arrays: dict[str, np.ndarray] = {
-                "steps": points[:, 0].astype(np.int64),
-                "loss_and_scale": points[:, 1:].astype(np.float32),
-                "marks": np.array(self._marks, np.int64).reshape(-1, 2),
-                "columns": np.array([column[:2] for column in self._columns], np.int64).reshape(-1, 2),
-                "grad_norm": _codes([column[2] for column in self._columns], width),
-                "nonfinite_columns": np.array([index for index, _ in bad], np.int64),
-                "nonfinite": _codes([fractions for _, fractions in bad], width),
-                "weight_steps": np.array([step for step, _ in self._weights], np.int64),
-                "weight_norm": _codes([norms for _, norms in self._weights], width),
-            }
+        self._flush_at, self._unwritten = time.monotonic() + _FLUSH_SECONDS, 0
+        self._condense()
+        arrays = {name: np.concatenate([part[name] for part in self._parts]) for name in self._parts[0]}
+        arrays["marks"] = np.array(self._marks, np.int64).reshape(-1, 2)
         header |= self._header | {"kind": "steps", "incidents": list(map(_summary, self._incidents.values()))}
-        self._header, self._incidents = {}, {}
-        self._points, self._marks, self._columns, self._weights = [], [], [], []
+        self._header, self._incidents, self._marks, self._parts = {}, {}, [], []
         self._records.write(header, arrays)
-
-
-def _codes(rows: list[np.ndarray], width: int) -> np.ndarray:
-    return format.to_codes(np.array(rows).reshape(len(rows), width))
 
 
 def _summary(incident: Incident) -> dict[str, Any]:
