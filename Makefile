@@ -1,0 +1,50 @@
+# Each target sets up the environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST = -m pytest -q -n 2
+
+.PHONY: demo test bench bench-t5 test-versions test-oldest test-newest
+
+demo: $(VENV)/.package
+	$(BIN)/nanguard demo
+
+test: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python $(PYTEST)
+
+# It runs on CUDA where there is one. `make bench ARGS="--device cpu"` overrides that.
+bench: $(VENV)/.bench
+	for name in steps parts memory recovery dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
+
+bench-t5: $(VENV)/.test
+	$(BIN)/python -m benchmarks.flan_t5 $(ARGS)
+
+# The ends of the ranges in pyproject.toml. They download gigabytes, so CI leaves them out.
+test-versions: test-oldest test-newest
+
+test-oldest: PINS = torch==2.6.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 torchmetrics==1.6.0 \
+	tensorboard==2.21.0 fsspec==2024.6.0 numpy==2.0.0 psutil==5.9.4 pydantic==2.7.0 "jsonargparse<4.38"
+test-newest: PINS = --upgrade torch lightning pytorch-lightning torchmetrics tensorboard
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/python -m pip install --quiet $(PINS) --editable ".[test]"
+	.venvs/$*/bin/python $(PYTEST)
+
+$(VENV)/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --constraint constraints.txt torch==2.13.0
+	$(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.package
+	$(INSTALL) --constraint constraints.txt --editable ".[test,lint]"
+	touch $@
+
+# arc-training is AGPL. It is installed to be measured, and nothing else uses it.
+$(VENV)/.bench: $(VENV)/.test
+	$(INSTALL) --constraint constraints.txt arc-training==5.2.0.post1
+	touch $@
