@@ -93,7 +93,9 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path}: not UTF-8 or UTF-16 text ({error.reason}); save it as UTF-8") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: " + str(error).replace('in "<byte string>", ', "at ")) from None
+        problem = str(error).replace('in "<byte string>", ', "at ")
+        hint = "\nThis holds a non-breaking space; type a plain one." if "\xa0" in problem else ""
+        raise ValueError(f"{path}: {problem}{hint}") from None
     if values is None:
         return {}
     if not isinstance(values, dict):

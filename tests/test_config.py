@@ -87,6 +87,7 @@ ALIAS_BOMB = "a: &a [0, 0]\n" + "".join(
         (b"min_loss_scale: .nan", "`min_loss_scale`"),
         (b"action: off", "`action` should be 'rollback', 'halt' or 'warn'"),
         (b"patience:3", "a space after the colon"),
+        ("action: halt\npatience:\xa03\ndiagnose: no".encode(), "non-breaking space"),
         (b"patience: [", "line 1"),
         (b"dirpath: !!python/object/apply:os.getcwd []", "python/object"),
         (TEXT.encode("cp1252"), "save it as UTF-8"),

@@ -1,12 +1,12 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import lightning.pytorch as pl
 import torch
 from torch.optim import Optimizer
-from typing_extensions import Self, override
+from typing_extensions import override
 
 from lightning_nanguard import compat, config
 from lightning_nanguard.callbacks.base import Watcher
