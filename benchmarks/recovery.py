@@ -1,5 +1,7 @@
 """What the guard saves: the demo's model through four kinds of trouble, in fp32."""
 
+import contextlib
+import io
 import math
 import random
 import statistics
@@ -58,7 +60,8 @@ def train(trouble, method, seed, device):
         batches[index]["mask"][index % 8] = math.nan
     progress, halted = Progress(), False
     try:
-        common.make_trainer(device, *METHODS[method](), progress).fit(model, iter(batches))
+        with contextlib.redirect_stdout(io.StringIO()):
+            common.make_trainer(device, *METHODS[method](), progress).fit(model, iter(batches))
     except RuntimeError:
         halted = True
     return held_out_loss(model.cpu()), STEPS - progress.updates, halted

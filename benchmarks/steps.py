@@ -3,11 +3,12 @@
 The runs take turns of a few steps each, so that all of them meet the same noise.
 """
 
+import io
 import itertools
 import statistics
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 
 import lightning.pytorch as pl
 import torch
@@ -171,7 +172,8 @@ def main():
     else:
         for precision in ("16-mixed", "bf16-mixed"):
             plans[f"GPT-2, {precision}"] = ("gpt2", lambda: common.gpt2(tokens=1024), few, 100, 8, args, precision)
-    columns = {title: measure(*plan) for title, (key, *plan) in plans.items() if args.only in (None, key)}
+    with redirect_stdout(io.StringIO()):  # One of the peers prints a summary.
+        columns = {title: measure(*plan) for title, (key, *plan) in plans.items() if args.only in (None, key)}
     names = dict.fromkeys(name for column in columns.values() for name in column)
     common.table(["", *columns], [[name, *(column.get(name, "") for column in columns.values())] for name in names])
 
