@@ -132,9 +132,15 @@ def callbacks(trainer: Trainer) -> list[Any]:
 def averaged_tensors(callback: Any) -> dict[str, Tensor]:
     model = callback._average_model
     tensors = {} if model is None else {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    if getattr(callback, "n_averaged", None) is not None:
-        tensors["n_averaged"] = callback.n_averaged
+    if hasattr(callback, "n_averaged"):  # SWA makes it only when it starts to average.
+        tensors["n_averaged"] = torch.tensor(0) if callback.n_averaged is None else callback.n_averaged
     return tensors
+
+
+def seed_empty_average(callback: Any, model: LightningModule) -> None:
+    """SWA hands back its average at the end even if that is of nothing, and so still the untrained weights."""
+    if getattr(callback, "n_averaged", None) == 0:
+        callback.transfer_weights(model, callback._average_model)
 
 
 def mark_averaged(callback: Any, global_step: int) -> None:

@@ -52,10 +52,13 @@ class Console:
             self._said.add(topic)
             self.warn(text)
 
+    def failed(self, task: str, error: Exception) -> None:
+        self.warn_once(task, f"could not {task} ({prose.error_summary(error)}). Training goes on.")
+
     @contextmanager
     def attempt(self, task: str) -> Iterator[None]:
         """Turn a failure of `task` into one warning, however often it recurs."""
         try:
             yield
         except Exception as error:
-            self.warn_once(task, f"could not {task} ({prose.error_summary(error)}). Training goes on.")
+            self.failed(task, error)

@@ -118,6 +118,12 @@ class Watch:
 
     def report(self, reading: Reading) -> None:
         """Log the step that was just counted."""
+        try:
+            self._report(reading)
+        except Exception as error:
+            self.console.failed("log a step", error)
+
+    def _report(self, reading: Reading) -> None:
         step, last, self._last = self.step, self._last, reading
         if self.meter.weights is not self._weights:
             self._set_parameters()

@@ -306,6 +306,22 @@ def test_swa_with_a_faulty_batch_in_its_batch_norm_epoch_and_a_rollback():
     assert guard.stats.rollbacks == 1
 
 
+def test_a_rollback_to_before_swa_began_does_not_end_with_untrained_weights():
+    history, swa = History(), StochasticWeightAveraging(swa_lrs=0.01, swa_epoch_start=3, device=None)
+    model, guard = Model(), NanGuardCallback(snapshot_every_n_steps=8)
+    fit(model, make_batches(6), swa, guard, Sabotage([15]), history, max_epochs=3)
+    assert guard.stats.rollbacks == 1
+    assert_identical(dict(model.state_dict()), history.states[8]["model"])
+
+
+def test_lazy_weights_are_part_of_the_starting_state():
+    def ruin(trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            module.net[0].weight.data.fill_(math.nan)
+
+    assert guarded(Lazy(), make_batches(6), LambdaCallback(on_train_batch_end=ruin)).stats.rollbacks == 1
+
+
 def test_the_learning_rate_finder_may_diverge():
     def find(*callbacks):
         model, trainer = Model(), make_trainer(*callbacks)

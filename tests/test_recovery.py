@@ -222,6 +222,18 @@ def test_ruined_optimizer_state_is_found_although_every_step_looks_healthy():
     assert is_finite(training_state(trainer))
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "rollbacks"), [("running_var", math.inf, 1), ("best", math.inf, 0), ("best", math.nan, 1)]
+)
+def test_a_buffer_that_turns_nonfinite_between_steps(name, value, rollbacks):
+    def spoil(trainer, module):
+        (module.net[1].running_var if name == "running_var" else module.best).fill_(value)
+
+    model = Model(batch_norm=True)
+    model.register_buffer("best", torch.zeros(()))
+    assert guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=spoil)).stats.rollbacks == rollbacks
+
+
 def test_validation_never_sees_ruined_weights():
     class Validating(Model):
         def validation_step(self, batch, batch_idx):

@@ -11,8 +11,8 @@ from lightning_nanguard.records import Ruin
 class Health:
     """Checks weights, buffers, optimizer state and weight averages.
 
-    Inf in a buffer is no ruin: a step that puts it there is undone, so it is a mask or a best-so-far. NaN that a
-    buffer holds from the start is a placeholder, unless the buffer is a normalization layer's statistic.
+    Inf in a buffer is a mask or a best-so-far, since a step that puts it there is undone, and NaN that a buffer holds
+    from the start is a placeholder. A normalization layer's statistics are neither.
     """
 
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
@@ -50,15 +50,19 @@ class Health:
         return ruin if ruin.names else None
 
     def _excuse(self, name: str, buffer: Tensor) -> bool:
-        holds_nan = bool(tensors.values(buffer).isnan().any())
-        if name not in self._seen:
-            owner = dict(state.named_modules(self._trainer.lightning_module))[name.rpartition(".")[0]]
-            if holds_nan and not compat.is_normalization(owner):
-                self._may_hold_nan.add(name)
-        if name in self._may_hold_nan or not holds_nan:
-            self._may_hold_inf.add(name)
+        if name in self._may_hold_nan:
             return True
-        return False
+        holds_nan, is_new = bool(tensors.values(buffer).isnan().any()), name not in self._seen
+        if name not in self._may_hold_inf:
+            owner = dict(state.named_modules(self._trainer.lightning_module))[name.rpartition(".")[0]]
+            if compat.is_normalization(owner) and (holds_nan or not is_new):
+                return False
+        if holds_nan and not is_new:
+            return False
+        self._may_hold_inf.add(name)
+        if holds_nan:
+            self._may_hold_nan.add(name)
+        return True
 
     def _optimizer_state(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         names = {id(weight): name for name, weight in weights.items()}
