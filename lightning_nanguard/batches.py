@@ -67,6 +67,7 @@ def named_tensors(value: Any, name: str = "batch", depth: int = _MAX_DEPTH) -> I
 
 
 def length(batch: Any) -> int | None:
-    """The number of rows: the first dimension that most of the batch's tensors share."""
-    sizes = Counter(len(tensor) for _, tensor in named_tensors(batch) if tensor.dim() and not tensor.is_nested)
-    return sizes.most_common(1)[0][0] if sizes else None
+    """The number of rows: the first dimension that most of its tensors share. A tie goes to a time-first layout."""
+    shapes = [tensor.shape for _, tensor in named_tensors(batch) if tensor.dim() and not tensor.is_nested]
+    first, second = (Counter(shape[axis] for shape in shapes if len(shape) > axis) for axis in (0, 1))
+    return max(first, key=lambda size: (first[size], second[size]), default=None)

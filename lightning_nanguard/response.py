@@ -171,7 +171,7 @@ class Response:
         if (climb := policy.loss.climb()) and (ruin is not None or reading is None or not fields):
             return self._diagnoser.explain_divergence("loss", climb)
         if ruin is not None:
-            return self._diagnoser.explain_ruin(ruin)
+            return self._diagnoser.explain_ruin(ruin, fields)
         if reading is None or (reading.verdict is Verdict.OVERFLOW and policy.grad_norm.climbing):
             return self._diagnoser.explain_divergence("gradient norm", policy.grad_norm.climb())
         return self._diagnoser.explain_fault(reading, fields, self._watch.meter.weight_norms.sudden_growth())

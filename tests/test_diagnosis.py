@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_nanguard import NanGuardCallback, prose
-from tests.helpers import BAD_ROW, Gate, Model, fit, guarded, line_of, make_batches, ours
+from tests.helpers import BAD_ROW, Gate, Model, Sabotage, fit, guarded, line_of, make_batches, ours
 
 Triple = namedtuple("Triple", "x y gate")
 
@@ -184,6 +184,29 @@ def in_place_on_a_view(model, x, y, gate):
     return table.square().mean()
 
 
+def a_banned_column_written_later(model, x, y, gate):
+    logits = x * model.net(x) - gate[:, :1].log()  # culprit
+    logits[:, 0] = -math.inf
+    return -logits.log_softmax(1)[:, 1].mean()
+
+
+def missing_labels_dropped_later(model, x, y, gate):
+    labels = y.index_fill(0, torch.tensor([0, 1]), math.nan)
+    errors = model.net(x) + gate[:, :1].log() - labels  # culprit
+    return errors[~labels.isnan()].mean()
+
+
+def a_mask_made_with_log_in_the_same_sum(model, x, y, gate):
+    mask = torch.tensor([1.0, 1, 0, 0]).log()
+    scores = x * model.net(x) - gate[:, :1].log()  # culprit
+    return (scores + mask).softmax(1)[:, 0].mean()
+
+
+def through_a_python_number(model, x, y, gate):
+    lowest = gate[:, 0].log().min().item()  # culprit
+    return model.net(x).mean() + lowest
+
+
 def time_first(model, x, y, gate):
     steps = gate[:, 0].expand(5, 6).reshape(30).log()  # culprit
     return steps.mean() + model.net(x).mean()
@@ -195,7 +218,18 @@ def after_a_reduction(model, x, y, gate):
 
 @pytest.mark.parametrize(
     "step",
-    [fused_attention, mask_made_with_log, harmless_nan_beside_it, in_place_on_a_view, time_first, after_a_reduction],
+    [
+        fused_attention,
+        mask_made_with_log,
+        harmless_nan_beside_it,
+        in_place_on_a_view,
+        a_banned_column_written_later,
+        missing_labels_dropped_later,
+        a_mask_made_with_log_in_the_same_sum,
+        through_a_python_number,
+        time_first,
+        after_a_reduction,
+    ],
 )
 def test_nothing_else_in_the_step_misleads_it(step):
     cause = cause_of(Step(step))
@@ -264,7 +298,56 @@ def test_state_that_the_faulty_step_left_behind_is_not_blamed():
     model.carried = torch.zeros(())
     first, second = guarded(model, make_batches(4, {2: "input"})).incidents
     assert (first.cause.phase, second.cause.phase) == ("input", "state")
+    assert "(confirmed" in first.cause.evidence
     assert "`carried` already held NaN" in second.cause.evidence
+
+
+def test_rows_of_a_time_first_batch():
+    made = [(torch.randn(7, 5, 4), torch.randn(5, 1))]
+    made[0][0][1, 3, 0] = math.nan
+    (incident,) = guarded(Step(lambda model, x, y: F.mse_loss(model.net(x).mean(0), y)), made).incidents
+    assert incident.cause.rows == (3,)
+
+
+def test_a_frozen_weight_that_the_step_writes_to_is_not_the_optimizers_doing():
+    def step(model, x, y, gate):
+        model.codebook.data.lerp_(x.mean(0), 0.1)
+        return model.loss((x + model.codebook, y, gate))
+
+    model = Step(step)
+    model.codebook = nn.Parameter(torch.zeros(4), requires_grad=False)
+    cause = cause_of(model, "input")
+    assert cause.phase == "state"
+    assert "batch[0]" in cause.evidence
+    assert "make it a buffer" in cause.advice
+
+
+def test_an_epsilon_that_underflows_gets_the_advice_for_a_division():
+    def step(model, x, y, gate):
+        return F.normalize(x * gate[:, :1]).mean() + model.net(x).mean()
+
+    cause = cause_of(Step(step), precision="16-true")
+    assert (cause.op, "In fp32: the step is finite" in cause.evidence) == ("div", True)
+    assert "divisor" in cause.advice
+
+
+def test_wrecked_weights_are_named_even_if_some_rows_survive_them():
+    def step(model, x, y, gate):
+        return model.net(x).exp().mean()
+
+    (incident,) = guarded(Step(step), make_batches(4), Sabotage([2], 1e15)).incidents
+    assert "Weights: their norm went" in incident.cause.evidence
+
+
+def test_a_backward_that_bypasses_lightning_is_named_as_the_obstacle():
+    def step(model, *batch):
+        model.optimizers().zero_grad()
+        model.loss(batch).backward()
+        model.optimizers().step()
+
+    model = Step(step)
+    model.automatic_optimization = False
+    assert "did not come from `self.manual_backward`" in cause_of(model).evidence
 
 
 def test_a_batch_that_the_step_edits_is_copied_from_then_on():

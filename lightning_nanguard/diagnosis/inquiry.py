@@ -1,5 +1,6 @@
 """One fault's diagnosis across its micro-batches and ranks."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from lightning_nanguard.ledger import Ledger
 from lightning_nanguard.records import Cause, Reading
 
 _EDITED = "the step edited its batch in place, so the replay saw the edited one; batches are copied from now on"
+_UNSEEN = "the gradients did not come from `self.manual_backward`, which is what a replay watches"
 _FINITE = "the replay was finite; the fault may come from a hook, or from state that the step itself changed"
 
 
@@ -51,7 +53,8 @@ class Inquiry:
                 return min(causes, key=lambda cause: cause.phase == "backward"), micro_batch
             if obstacles := [result.obstacle for result in results if result.obstacle]:
                 return self.unknown(min(obstacles, key=lambda why: "other ranks" in why)), None
-        return self.unknown(_FINITE), None
+        saw_no_loss = math.isnan(self.reading.loss) and self.reading.gradients and not self.reading.bad_loss
+        return self.unknown(_UNSEEN if saw_no_loss else _FINITE), None
 
     def unknown(self, why: str) -> Cause:
         reading = self.reading

@@ -10,9 +10,10 @@ from torch import Tensor
 from lightning_nanguard import compat, prose
 from lightning_nanguard.capture import MicroBatch
 from lightning_nanguard.diagnosis import advice, findings, values
+from lightning_nanguard.diagnosis.calls import is_pointwise, op_name
 from lightning_nanguard.diagnosis.origins import Origin
 from lightning_nanguard.diagnosis.overflow import Fp32Search
-from lightning_nanguard.diagnosis.provenance import Tracer, is_pointwise, op_name
+from lightning_nanguard.diagnosis.provenance import Tracer
 from lightning_nanguard.diagnosis.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.rows import RowSearch
 from lightning_nanguard.diagnosis.watchdog import Interruption, OutOfTime, Watchdog
@@ -68,8 +69,8 @@ class Investigation:
         return self._replayer.run(self._micro_batch, Watchdog(self._deadline), variation) is not None
 
     def trace(self) -> Failure | None:
-        failure, _ = self._trace(self._usual)
-        if failure and failure.taint and failure.taint.origin.source == "attribute":
+        failure, tracer = self._trace(self._usual)
+        if failure is not None and tracer.holdings is not None and tracer.holdings.with_nan():
             # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
             cleaned = Variation(clean_attributes=True)
             if (beneath := self._trace(cleaned)[0]) is not None:
@@ -101,11 +102,13 @@ class Investigation:
                 rows.run(lambda batch: self._fails(batch=batch))
             except (Exception, Interruption) as error:
                 more.append(("Cut short", f"the search for the rows: {reason(error)}"))
-        if cause.op is not None and growth and not rows.confirmed:
+        if cause.op is not None and growth:
+            more.append(("Weights", growth))
+        if cause.op is not None and growth and not rows.are_few:
             headline = f"an update wrecked the weights, and then {headline}"
-            cause, more = replace(cause, advice=advice.WRECKED), [*more, ("Weights", growth)]
+            cause = replace(cause, advice=advice.WRECKED)
         elif cause.op is not None and experiment:
-            cause = self._try_precisions(cause, more)
+            cause = self._try_precisions(cause, bool(origin.overflow), more)
         if cause.phase != "state" and (experiment or rows.rows):
             cause = replace(cause, rows=rows.rows)
             facts.append(("Rows", str(rows)))
@@ -119,7 +122,7 @@ class Investigation:
             return reader.inputs
         return ""
 
-    def _try_precisions(self, cause: Cause, facts: findings.Facts) -> Cause:
+    def _try_precisions(self, cause: Cause, overflowed: bool, facts: findings.Facts) -> Cause:
         replayer = self._replayer
         half = replayer.autocast_dtype or next((weight.dtype for weight in replayer.model.parameters()), None)
         if half not in (torch.float16, torch.bfloat16):
@@ -134,7 +137,7 @@ class Investigation:
                 facts.append(("In fp32", "the step fails too, so the precision is not to blame"))
                 return cause
             facts.append(("In fp32", "the step is finite, so the precision is to blame"))
-            if cause.phase == "forward":
+            if overflowed:
                 cause = replace(cause, advice=advice.OVERFLOW)
             if replayer.autocast_dtype is not torch.float16:
                 return cause
@@ -148,5 +151,5 @@ class Investigation:
         if (found := search.found) is None:
             return cause
         facts += found.facts()
-        fix = advice.FP32_MODULES if cause.phase == "forward" else f"{cause.advice} Or use the tested fix above."
+        fix = advice.FP32_MODULES if overflowed else f"{cause.advice} Or use the tested fix above."
         return replace(cause, fp32_modules=found.modules, advice=fix)

@@ -36,7 +36,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Taint:
-    """What is known about the non-finite values in one storage."""
+    """What is known about the NaNs in one storage, or about its Infs."""
 
     origin: Origin
     nan: bool
@@ -56,6 +56,16 @@ class Taint:
         return self.is_deliberate or (not self.nan and self.origin.source == "input")
 
     @property
-    def rank(self) -> tuple[bool, ...]:
-        """Sorts first the taint that is likeliest to matter."""
-        return not self.nan, self.is_deliberate, self.is_passive, self.origin.source == "remote"
+    def is_unexplained(self) -> bool:
+        """NaN from outside the dispatcher's sight. The first op that reads it is the best lead there is."""
+        return self.nan and self.origin.source == "constant"
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Sorts first the taint that is likeliest to matter.
+
+        An Inf in every row, or from the logarithm of 0, may be a computed mask.
+        """
+        origin = self.origin
+        like_a_mask = (not self.nan and not self.rows, not self.nan and origin.op == "log")
+        return not self.nan, self.is_deliberate, self.is_passive, origin.source == "remote", *like_a_mask, origin.order

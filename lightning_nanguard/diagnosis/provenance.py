@@ -1,6 +1,5 @@
 """Follows every non-finite value of a replay from its origin through the ops that pass it on."""
 
-import bisect
 import math
 import re
 from dataclasses import replace
@@ -10,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_nanguard import batches, compat, precision, prose, state, tensors
+from lightning_nanguard import batches, compat, state
 from lightning_nanguard.diagnosis import values
+from lightning_nanguard.diagnosis.calls import BadInput, Call, op_name
+from lightning_nanguard.diagnosis.nodes import Nodes
 from lightning_nanguard.diagnosis.origins import Origin, Source, Taint
 from lightning_nanguard.diagnosis.sandbox import Holdings, storage_of
-from lightning_nanguard.diagnosis.sites import Site, Sites
+from lightning_nanguard.diagnosis.sites import Sites
 from lightning_nanguard.diagnosis.values import Contents
 from lightning_nanguard.diagnosis.watchdog import Watchdog, is_collective, tensors_in
 
@@ -22,34 +23,24 @@ _HOPS_WITH_ROWS = 12
 _FP16_LIMIT = torch.finfo(torch.float16).max
 _UNWRITTEN = re.compile(r"(new_)?empty|resize|set_|record_stream|_resize|all_gather_copy_in")
 _IGNORES_SELF = re.compile(r"copy_|fill_|zero_|new_|\w+_like|normal_|uniform_|bernoulli_")
-_BOOKKEEPING = ("detach", "alias")
-
 _FROM_OUTSIDE: tuple[Source, str | None] = ("constant", None)
-
-_Input = tuple[Tensor, Contents, Taint]
-
-
-def op_name(op: Any) -> str:
-    return str(op.overloadpacket.__name__)
-
-
-def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op_name(op) in ("_to_copy", "mse_loss", "masked_fill")
 
 
 class Tracer(Watchdog):
-    """Keeps a `Taint` per storage, so that views and in-place ops need no care, and keeps no tensor alive."""
+    """Keeps a `Taint` for each storage's NaNs and one for its Infs, so that views and in-place ops need no care.
+
+    It keeps no dense tensor alive.
+    """
 
     def __init__(self, model: nn.Module, *args: Any) -> None:
         super().__init__(*args)
         self._model = model
         self._sites = Sites(model)
-        self._taints: dict[int, tuple[Taint, object]] = {}
+        self._nodes = Nodes(self._sites)
+        self._taints: dict[tuple[int, bool], Taint] = {}
         self._known: dict[int, tuple[Source, str]] = {}
-        self._references: list[object] = []
-        self._node_numbers: list[int] = []
-        self._node_calls: list[tuple[str, Site]] = []
-        self._first_node = compat.newest_node_number()
+        self._references: dict[int, object] = {}
+        self._as_numbers: dict[str, Taint] = {}
         self._length: int | None = None
         self._order = 0
         self.sent: Taint | None = None
@@ -68,78 +59,76 @@ class Tracer(Watchdog):
         ]
         for source, named in sources:
             for name, tensor in named.items():
-                if (storage := storage_of(tensor)) is not None:
-                    self._known[storage] = (source, name)
-                    self._references.append(_reference(tensor))
+                self._known[self._pin(tensor)] = (source, name)
 
-    def taint_of(self, tensor: Tensor) -> Taint | None:
-        found = values.contents(tensor)
-        return self._lookup(tensor, found) if found.bad else None
+    def _pin(self, tensor: Tensor) -> int:
+        """Return a tensor's key, and keep it from being reused. That holds on to no memory, but a sparse tensor's."""
+        if (key := _key(tensor)) not in self._references:
+            has_storage = storage_of(tensor) is not None
+            self._references[key] = StorageWeakRef(compat.local(tensor).untyped_storage()) if has_storage else tensor
+        return key
 
-    def _lookup(self, tensor: Tensor, found: Contents) -> Taint:
-        key = _key(tensor)
-        if key in self._taints:
-            return replace(self._taints[key][0], nan=found.nan)
+    def taint_of(self, tensor: Tensor) -> Taint:
+        return self._bad_among([tensor])[0].taint
+
+    def _bad_among(self, candidates: list[Tensor]) -> list[BadInput]:
+        looked_at = [(tensor, values.contents(tensor)) for tensor in candidates]
+        return [BadInput(t, found, self._lookup(t, found, nan)) for t, found in looked_at for nan in found.kinds]
+
+    def _lookup(self, tensor: Tensor, found: Contents, nan: bool) -> Taint:
+        if (known := self._taints.get((_key(tensor), nan))) is not None:
+            return known
         # What no op of the replay made is from the batch or the model, or else a global or a NumPy array.
-        source, name = self._known.get(key, _FROM_OUTSIDE)
+        source, name = self._known.get(_key(tensor), _FROM_OUTSIDE)
         if name is None and self.communicates and self._sites.here().line is None:
             source = "remote"  # The backend copies a collective's result out of a tensor of its own.
-        taint = Taint(Origin(source, self._order, str(found), name=name), found.nan)
-        return self._with_rows(taint, tensor)
+        return self._with_rows(Taint(Origin(source, self._order, found.word(nan), name=name), nan), tensor)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         name = op_name(op)
         self._order += 1
-        node = compat.running_node()
         # With gradients enabled, an op within backward is a checkpoint's recomputed forward.
-        node = None if torch.is_grad_enabled() else node
-        if node is None and name not in _BOOKKEEPING:
-            self._note_node(name)
+        node = None if torch.is_grad_enabled() else compat.running_node()
+        if node is None:
+            self._nodes.note(name)
         self.drew_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
         if is_collective(op):
             return self._communicate(op, args, kwargs)
-        read = {
-            key: v for key, v in named.items() if key != "out" and not (key == "self" and _IGNORES_SELF.fullmatch(name))
-        }
-        inputs = [tensor for value in read.values() for tensor in tensors_in(value)]
-        overwritten = [tensor for tensor in inputs if any(tensor is target for target in written)]
-        bad_inputs = self._bad_among([t for t in overwritten if _key(t) in self._taints or _key(t) in self._known])
+        unread = ("out", "self") if _IGNORES_SELF.fullmatch(name) else ("out",)
+        read = {key: value for key, value in named.items() if key not in unread}
+        if "batch_norm" in name and named.get("training"):  # Its schema does not say that it writes to these.
+            written = [*written, *tensors_in([named.get("running_mean"), named.get("running_var")])]
+        inputs = list(tensors_in(list(read.values())))
+        overwritten = [tensor for tensor in inputs if _is_among(tensor, written)]
+        bad_before = self._bad_among([tensor for tensor in overwritten if _key(tensor) in self._references])
 
         result = op(*args, **kwargs)
 
+        if name == "_local_scalar_dense" and isinstance(result, float) and not math.isfinite(result):
+            self._as_numbers[str(result)] = self.taint_of(args[0])
         if (op.is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
             return result
-        outputs = list({id(tensor): tensor for tensor in (*tensors_in(result), *written)}.values())
-        if "batch_norm" in name and named.get("training"):
-            statistics = [named[key] for key in ("running_mean", "running_var") if named.get(key) is not None]
-            outputs += statistics
-            overwritten += statistics
-        checked = False
-        for output in outputs:
+        call = None
+        for output in {id(tensor): tensor for tensor in (*tensors_in(result), *written)}.values():
             found = values.contents(output)
-            if not found.bad:
-                if found.peak > _FP16_LIMIT / 4 and output.dtype is torch.float16 and node is None:
-                    self._note_near_limit(found, inputs)
-                continue
-            if not checked:
-                checked = True
-                unchanged = [t for t in inputs if not any(t is target for target in overwritten)]
-                bad_inputs += [] if name == "lift_fresh" else self._bad_among(unchanged)
-            intact = {key: value for key, value in read.items() if not any(value is t for t in overwritten)}
-            taint = self._trace(op, intact, bool(overwritten), output, found, bad_inputs, node)
-            self._taints[_key(output)] = (self._with_rows(taint, output), _reference(output))
+            if found.kinds and call is None:
+                intact = [] if name == "lift_fresh" else [t for t in inputs if not _is_among(t, overwritten)]
+                arguments = {key: value for key, value in read.items() if not _is_among(value, overwritten)}
+                call = Call(op, arguments, bool(overwritten), bad_before + self._bad_among(intact), node)
+            for nan in found.kinds:
+                assert call is not None
+                self._store(output, self._with_rows(self._trace(call, output, found, nan), output))
+            if found.peak > _FP16_LIMIT / 4 and output.dtype is torch.float16 and node is None:
+                self._note_near_limit(found, inputs)
         return result
 
-    def _bad_among(self, candidates: list[Tensor]) -> list[_Input]:
-        found = ((tensor, values.contents(tensor)) for tensor in candidates)
-        return [(tensor, held, self._lookup(tensor, held)) for tensor, held in found if held.bad]
-
-    def _note_node(self, name: str) -> None:
-        """Autograd makes an op's node just before the op gets here."""
-        number = compat.newest_node_number()
-        if not self._node_numbers or number > self._node_numbers[-1]:
-            self._node_numbers.append(number)
-            self._node_calls.append((name, self._sites.here()))
+    def _store(self, output: Tensor, taint: Taint) -> None:
+        key = (self._pin(output), taint.nan)
+        if (other := self._taints.get(key)) is not None and other.origin.order != taint.origin.order:
+            is_part = storage_of(output) and output.numel() * output.element_size() < output.untyped_storage().nbytes()
+            if is_part and other.rank <= taint.rank:
+                return  # The rest of the storage still holds what was there.
+        self._taints[key] = taint
 
     def _note_near_limit(self, found: Contents, inputs: list[Tensor]) -> None:
         is_mask = found.peak > 0.99 * _FP16_LIMIT
@@ -150,143 +139,72 @@ class Tracer(Watchdog):
     def _communicate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The result may still be on its way, so it is marked unseen, and looked at by the op that reads it."""
         given = list(tensors_in(args))
-        bad = self._bad_among(
-            [tensor for tensor in given if _key(tensor) in self._taints or _key(tensor) in self._known]
-        )
-        own = [taint for *_, taint in bad if not taint.is_passive and taint.origin.source != "remote"]
-        self.sent = self.sent or next(iter(own), None)
+        bad = [entry.taint for entry in self._bad_among([t for t in given if _key(t) in self._references])]
+        own = next((taint for taint in bad if not taint.is_passive and taint.origin.source != "remote"), None)
+        self.sent = self.sent or own
         result = op(*args, **kwargs)
-        taint = own[0] if own else Taint(Origin("remote", self._order, "NaN"), nan=True)
+        taint = own or Taint(Origin("remote", self._order, "NaN"), nan=True)
         for tensor in (*given, *tensors_in(result)):
-            self._taints[_key(tensor)] = (taint, _reference(tensor))
+            self._taints |= {(self._pin(tensor), nan): replace(taint, nan=nan) for nan in (False, True)}
         return result
 
-    def _trace(
-        self,
-        op: Any,
-        read: dict[str, Any],
-        in_place: bool,
-        output: Tensor,
-        found: Contents,
-        bad: list[_Input],
-        node: Any,
-    ) -> Taint:
-        name = op_name(op)
-        if not found.nan:
-            bad = [entry for entry in bad if not entry[1].nan] or ([] if "fill" in name or name == "where" else bad)
-        if not in_place and is_pointwise(op):
-            bad = _reaching(name, read, output, bad)
-        elif "mm" in name and found.plus_inf:  # A product overflowed beside an additive mask.
-            bad = [entry for entry in bad if entry[1].plus_inf or not entry[2].is_passive]
-        taints = sorted((taint for *_, taint in bad), key=lambda taint: (*taint.rank, taint.origin.order))
-
-        if node is not None:
-            flowing = [taint for taint in taints if taint.origin.source in ("backward", "remote")]
+    def _trace(self, call: Call, output: Tensor, found: Contents, nan: bool) -> Taint:
+        name, suspects = op_name(call.op), call.suspects(output, found, nan)
+        literals = [str(v) for v in call.arguments.values() if isinstance(v, float) and not math.isfinite(v)]
+        if call.node is not None:
+            flowing = [taint for taint in suspects if taint.origin.source in ("backward", "remote")]
             if not flowing:
-                return Taint(self._backward_origin(node, output, found, next(iter(taints), None)), found.nan)
-            taints = sorted(flowing, key=lambda taint: (taint.origin.source == "remote", taint.origin.order))
-        elif not taints or (taints[0].is_deliberate and found.nan) or _is_unexplained(taints[0]):
-            earlier = next((taint for taint in taints if not _is_unexplained(taint)), None)
-            return Taint(self._forward_origin(op, read, in_place, output, found, earlier), found.nan)
-
-        taint = taints[0]
+                return Taint(self._backward_origin(call, output, found, nan, next(iter(suspects), None)), nan)
+            taint = min(flowing, key=lambda taint: (taint.origin.source == "remote", taint.origin.order))
+        else:
+            suspects += [self._as_numbers[text] for text in literals if text in self._as_numbers]
+            best = next((taint for taint in suspects if not taint.is_unexplained), None)
+            if best is None or (best.is_deliberate and nan) or best is not suspects[0]:
+                return Taint(self._forward_origin(call, output, found, nan, best, bool(literals)), nan)
+            taint = best
+        if taint.origin.op == "lift_fresh":  # A literal became a tensor, and this op put it to use.
+            taint = replace(taint, origin=replace(taint.origin, op=name, site=self._sites.here()))
         turned = taint.turned
-        if found.nan and not taint.nan:
-            turned = (name, self._sites.here()) if node is None else self._forward_call(node)
-        return replace(taint, nan=found.nan, turned=turned, hops=taint.hops + 1)
+        if nan and not taint.nan:
+            turned = (name, self._sites.here()) if call.node is None else self._nodes.forward_call(call.node)
+        return replace(taint, nan=nan, turned=turned, hops=taint.hops + 1)
 
     def _forward_origin(
-        self, op: Any, read: dict[str, Any], in_place: bool, output: Tensor, found: Contents, earlier: Taint | None
+        self, call: Call, output: Tensor, found: Contents, nan: bool, earlier: Taint | None, written_out: bool
     ) -> Origin:
-        name = op_name(op)
-        written_out = any(isinstance(value, float) and not math.isfinite(value) for value in read.values())
-        deliberate = not found.nan and (written_out or name == "lift_fresh")
-        source: Source = "constant" if deliberate else "forward"
-        origin = Origin(source, self._order, str(found), name, self._sites.here(), written_out=written_out)
-        if deliberate:
+        name = op_name(call.op)
+        written_out |= name == "lift_fresh"
+        origin = Origin("constant", self._order, found.word(nan), name, self._sites.here(), written_out=written_out)
+        if written_out and not nan:
             return origin
-        inputs = values.describe_inputs(name, read, values.first_bad(output), is_pointwise(op) and not in_place)
-        overflow = "" if in_place or earlier else _measure_overflow(op, read, output)
-        return replace(origin, inputs=inputs, overflow=overflow, earlier=earlier)
+        overflow = "" if earlier else call.measure_overflow(output)
+        return replace(
+            origin, source="forward", inputs=call.describe_inputs(output, nan), overflow=overflow, earlier=earlier
+        )
 
-    def _backward_origin(self, node: Any, output: Tensor, found: Contents, earlier: Taint | None) -> Origin:
-        name, site = self._forward_call(node)
+    def _backward_origin(self, call: Call, output: Tensor, found: Contents, nan: bool, earlier: Taint | None) -> Origin:
         return Origin(
             "backward",
             self._order,
-            str(found),
-            name,
-            site,
-            node=compat.node_number(node) - self._first_node,
-            position=values.first_bad(output),
+            found.word(nan),
+            *self._nodes.forward_call(call.node),
+            node=self._nodes.position(call.node),
+            position=values.first_bad(output, nan),
             backward_line=self._sites.here().line,
             earlier=earlier,
         )
 
-    def _forward_call(self, node: Any) -> tuple[str, Site]:
-        """The forward op that made an autograd node."""
-        is_late = node.name().endswith("CopySlices")  # Made after the op, for an in-place edit of a view.
-        index = bisect.bisect_left(self._node_numbers, compat.node_number(node)) - is_late
-        name, site = self._node_calls[min(max(index, 0), len(self._node_calls) - 1)]
-        if (function := compat.custom_function_name(node)) is not None:
-            line = site.function_line or site.line
-            return function, replace(site, line=line, user_line=line if site.user_line == site.line else site.user_line)
-        if not is_late:
-            camel = re.sub(r"^.*::|Backward\d*$", "", node.name())
-            name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", camel).lower()
-        return name, site
-
     def _with_rows(self, taint: Taint, tensor: Tensor) -> Taint:
         if not self._length or taint.is_deliberate or taint.hops > _HOPS_WITH_ROWS:
             return taint
-        return replace(taint, rows=tuple(dict.fromkeys([*taint.rows, *values.row_guesses(tensor, self._length)])))
+        # Both kinds may be one op's doing, or one of them may be harmless. The experiments try the fewer rows first.
+        guesses = [guess for nan in (taint.nan, None) for guess in values.row_guesses(tensor, self._length, nan)]
+        return replace(taint, rows=tuple(dict.fromkeys([*taint.rows, *guesses])))
 
 
-def _is_unexplained(taint: Taint) -> bool:
-    """NaN that came from outside the dispatcher's sight. The first op that reads it is the best lead there is."""
-    return taint.nan and taint.origin.source == "constant"
-
-
-def _reaching(name: str, read: dict[str, Any], output: Tensor, bad: list[_Input]) -> list[_Input]:
-    """Of an elementwise op's non-finite inputs, those that its non-finite results lie on."""
-    mask = values.bad_mask(output)
-    if mask is None or not bad or (len(bad) == 1 and not bad[0][2].is_passive and name != "where"):
-        return bad
-    if any(tensor.dim() > output.dim() or values.bad_mask(tensor) is None for tensor, *_ in bad):
-        return bad  # A loss that also reduces, or a sparse input.
-    reaching, explained = [], torch.zeros_like(mask)
-    for entry in bad:
-        overlap = mask & ~entry[0].isfinite()
-        if name == "where":
-            overlap &= read["condition"] if entry[0] is read["self"] else ~read["condition"]
-        if overlap.any():
-            reaching.append(entry)
-            explained |= overlap
-    is_fresh = all(taint.is_passive for *_, taint in reaching) and not torch.equal(explained, mask)
-    return [] if is_fresh else reaching
-
-
-def _measure_overflow(op: Any, read: dict[str, Any], output: Tensor) -> str:
-    if output.dtype not in (torch.float16, torch.bfloat16) or torch.Tag.nondeterministic_seeded in op.tags:
-        return ""
-    try:
-        if op_name(op) == "_to_copy":
-            wide = read["self"]
-        else:
-            widened = batches.map_tensors(read, precision.to_float32)
-            positional = [widened.pop("self")] if "self" in widened else []
-            wide = next(tensors_in(op(*positional, **widened)))
-    except (RuntimeError, TypeError, StopIteration):
-        return ""
-    peak, limit = values.peak(wide), torch.finfo(output.dtype).max
-    dtype = tensors.DTYPE_NAMES[output.dtype]
-    return f"{prose.number(peak)} against {dtype}'s {prose.number(limit)}" if peak > limit else ""
+def _is_among(value: object, candidates: list[Tensor]) -> bool:
+    return any(value is candidate for candidate in candidates)
 
 
 def _key(tensor: Tensor) -> int:
     return storage_of(tensor) or compat.tensor_id(tensor)
-
-
-def _reference(tensor: Tensor) -> object:
-    """Keeps a storage's identity from being reused, though not its memory. Sparse tensors are kept whole."""
-    return tensor if storage_of(tensor) is None else StorageWeakRef(compat.local(tensor).untyped_storage())

@@ -38,7 +38,7 @@ class Variation:
     seed: int | None = None
     forward_only: bool = False
     clean_attributes: bool = False
-    """Zero the NaNs that modules hold outside their buffers."""
+    """Zero the NaNs that modules hold."""
 
 
 class _Over(Interruption):
@@ -127,8 +127,7 @@ class Replayer:
                 if (wide := precision.to_float32(tensor.data)).dtype is not tensor.dtype:
                     stack.enter_context(state.holding(tensor, wide))
         if change.clean_attributes:
-            for name in tensors.find_nonfinite(holdings.tensors):
-                held = holdings.tensors[name]
+            for held in holdings.with_nan():
                 stack.enter_context(state.holding(held, held.detach().masked_fill(held.isnan(), 0)))
 
     @contextmanager

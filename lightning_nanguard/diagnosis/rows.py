@@ -14,7 +14,8 @@ _ROWS_TRIED_SINGLY = 8
 
 def _rearranged(batch: Any, order: Sequence[int]) -> Any:
     def pick(tensor: Tensor) -> Tensor:
-        return tensor[list(order)] if tensor.dim() and len(tensor) == len(order) else tensor
+        sizes = list(tensor.shape[:2])  # In a time-first tensor the rows come second.
+        return tensor[(slice(None),) * sizes.index(len(order)) + (list(order),)] if len(order) in sizes else tensor
 
     return batches.map_tensors(batch, pick)
 
@@ -30,6 +31,11 @@ class RowSearch:
         self.confirmed = False
         self._verdict = "read off the non-finite values, not confirmed"
         self._all_fail = False
+
+    @property
+    def are_few(self) -> bool:
+        """Whether a small part of the batch is shown to be the cause."""
+        return self.confirmed and len(self.rows or ()) <= max(1, self._length // 4)
 
     def run(self, fails: Callable[[Any], bool]) -> None:
         if self._length == 1:

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
-from lightning_nanguard import compat, shadow, state
+from lightning_nanguard import compat, shadow, state, tensors
 from lightning_nanguard.diagnosis import sites
 from lightning_nanguard.rngs import Rngs
 
@@ -78,6 +78,10 @@ class Holdings:
                 self._containers[id(value)] = (value, value.copy())
         elif _is_plain_object(value) and id(vars(value)) not in self._containers:
             self._keep_attributes(value, name, depth - 1)
+
+    def with_nan(self) -> list[Tensor]:
+        bad = (self.tensors[name] for name in tensors.find_nonfinite(self.tensors))
+        return [tensor for tensor in bad if tensor.layout is torch.strided and tensor.isnan().any()]
 
     def before_write(self, tensor: Tensor) -> None:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,31 +22,38 @@ class Contents(NamedTuple):
     """The largest magnitude, if all values are finite."""
 
     @property
-    def bad(self) -> bool:
-        return self.nan or self.plus_inf or self.minus_inf
+    def kinds(self) -> list[bool]:
+        """`True` if there are NaNs, and then `False` if there are Infs."""
+        return [True] * self.nan + [False] * (self.plus_inf or self.minus_inf)
 
-    def __str__(self) -> str:
-        return "NaN" if self.nan else "inf" if self.plus_inf else "-inf"
+    def word(self, nan: bool) -> str:
+        return "NaN" if nan else "inf" if self.plus_inf else "-inf"
 
 
 def contents(tensor: Tensor) -> Contents:
     if not tensors.is_float(tensor) or not (numbers := tensors.values(tensor)).numel():
         return Contents()
     low, high = (bound.item() for bound in torch.aminmax(numbers))
-    if math.isnan(high):
-        return Contents(nan=True)
-    return Contents(False, high == math.inf, low == -math.inf, max(-low, high))
+    if nan := math.isnan(high):
+        low, high = (bound.item() for bound in torch.aminmax(numbers.nan_to_num(0, math.inf, -math.inf)))
+    plus_inf, minus_inf = high == math.inf, low == -math.inf
+    return Contents(nan, plus_inf, minus_inf, 0.0 if nan or plus_inf or minus_inf else max(-low, high))
 
 
-def bad_mask(tensor: Tensor) -> Tensor | None:
-    return ~tensor.isfinite() if tensor.layout is torch.strided and not tensor.is_nested else None
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def first_bad(tensor: Tensor) -> Position | None:
-    if (mask := bad_mask(tensor)) is None:
+def mask(tensor: Tensor, nan: bool | None) -> Tensor:
+    """Where a dense tensor is NaN, or Inf, or with `None` either."""
+    return ~tensor.isfinite() if nan is None else tensor.isnan() if nan else tensor.isinf()
+
+
+def first_bad(tensor: Tensor, nan: bool) -> Position | None:
+    if not is_dense(tensor):
         return None
-    flat = mask.reshape(-1).to(torch.uint8).argmax()
-    return tuple(mask.shape), tuple(int(i) for i in torch.unravel_index(flat, mask.shape)) if mask.dim() else ()
+    flat = mask(tensor, nan).reshape(-1).to(torch.uint8).argmax().item()
+    return tuple(tensor.shape), tuple(map(int, np.unravel_index(int(flat), tensor.shape)))
 
 
 def peak(tensor: Tensor) -> float:
@@ -58,7 +66,7 @@ def describe_inputs(name: str, named: Mapping[str, Any], position: Position | No
     """For an elementwise op, its arguments at `position`, as a call. For any other, the range of each tensor."""
     arguments = {key: value for key, value in named.items() if key != "out"}
     inputs = [value for value in arguments.values() if isinstance(value, Tensor) and not value.is_complex()]
-    if pointwise and position and inputs and all(bad_mask(tensor) is not None for tensor in inputs):
+    if pointwise and position and inputs and all(map(is_dense, inputs)):
         shape, index = position
         if torch.broadcast_shapes(*(tensor.shape for tensor in inputs)) == shape:
             shown = [
@@ -84,20 +92,21 @@ def _range(tensor: Tensor) -> str:
         low, high = (prose.number(bound.item()) for bound in torch.aminmax(finite))
         parts.append(f"all {low}" if low == high else f"from {low} to {high}")
     if bad := numbers.numel() - finite.numel():
-        parts.append(f"{bad:,} {contents(tensor)}")
+        found = contents(tensor)
+        parts.append(f"{bad:,} {' or '.join(map(found.word, found.kinds))}")
     return f"{'' if tensor.is_nested else list(tensor.shape)} {' and '.join(parts)}"
 
 
-def row_guesses(tensor: Tensor, length: int) -> list[tuple[bool, tuple[int, ...]]]:
+def row_guesses(tensor: Tensor, length: int, nan: bool | None) -> list[tuple[bool, tuple[int, ...]]]:
     """Ways to read a batch's rows off a tensor in which some are bad, and whether each is the plain one."""
-    if not tensor.dim() or (mask := bad_mask(tensor)) is None:
+    if not tensor.dim() or not is_dense(tensor):
         return []
-    layouts = []
-    if len(mask) % length == 0:
-        layouts.append((len(mask) == length, mask.reshape(length, -1)))
-        if len(mask) > length:  # Time first, then flattened.
-            layouts.append((False, mask.reshape(len(mask) // length, length, -1).transpose(0, 1)))
-    if mask.dim() > 1 and mask.shape[1] == length:
-        layouts.append((False, mask.transpose(0, 1)))
+    bad, layouts = mask(tensor, nan), []
+    if len(bad) % length == 0:
+        layouts.append((len(bad) == length, bad.reshape(length, -1)))
+        if len(bad) > length:  # Time first, then flattened.
+            layouts.append((False, bad.reshape(len(bad) // length, length, -1).transpose(0, 1)))
+    if bad.dim() > 1 and bad.shape[1] == length:
+        layouts.append((False, bad.transpose(0, 1)))
     guesses = [(plain, tuple(rows.flatten(1).any(1).nonzero().flatten().tolist())) for plain, rows in layouts]
     return [(plain, rows) for plain, rows in guesses if 0 < len(rows) < length or (plain and length == 1)]
