@@ -46,7 +46,8 @@ class Recorder:
     def __init__(self, trainer: Trainer, for_replay: bool) -> None:
         self._trainer = trainer
         self._for_replay = for_replay
-        self._harmless_fields: set[str] | None = None
+        self._harmless_fields: set[str] = set()
+        self._learns = True
         self._copies = False
         self.micro_batches: deque[MicroBatch] = deque(maxlen=MAX_MICRO_BATCHES)
         self.refresh()
@@ -91,13 +92,15 @@ class Recorder:
             edited = {id(tensor) for tensor, version in kept.versions if compat.version(tensor) != version}
             fields = {name: tensor for name, tensor in batches.named_tensors(kept.batch) if id(tensor) not in edited}
             for name in tensors.find_nonfinite(fields):
-                if name not in (self._harmless_fields or ()) or not tensors.values(fields[name]).isfinite().any():
+                if name not in self._harmless_fields or not tensors.values(fields[name]).isfinite().any():
                     found[name] = None
+        self._learns |= bool(found)  # The next healthy step shows whether these are harmless.
         return list(found)
 
     def end_step(self, healthy: bool) -> None:
-        if healthy and self._harmless_fields is None:
-            self._harmless_fields = set(self.nonfinite_fields())
+        if healthy and self._learns:
+            self._harmless_fields.update(self.nonfinite_fields())
+            self._learns = False
         for kept in self.micro_batches:
             self._copies = self._copies or kept.edited
         self.micro_batches.clear()

@@ -3,7 +3,7 @@
 `tests/test_compat.py` pins each of them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -152,8 +152,30 @@ def mark_averaged(callback: Any, global_step: int) -> None:
 # Modules, metrics and tensors
 
 
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+class _ScriptBuffers(MutableMapping[str, Any]):
+    """A TorchScript module's table of buffers, which is not quite a mapping."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def __getitem__(self, key: str) -> Any:
+        return self._table[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._table[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        raise TypeError("a TorchScript module keeps its buffers")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([str(key) for key, _ in self._table.items()])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+
+def buffer_table(module: nn.Module) -> MutableMapping[str, Any]:
+    return module._buffers if isinstance(module._buffers, dict) else _ScriptBuffers(module._buffers)
 
 
 def is_normalization(module: nn.Module) -> bool:
@@ -171,7 +193,9 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def metric_fields(metric: Metric) -> list[str]:
-    return [*metric._defaults, "_update_count", "_computed", "_forward_cache"]
+    """Its states, and the counters and extremes that wrappers such as `Running` keep beside them."""
+    others = [name for name, value in vars(metric).items() if type(value) is int or isinstance(value, Tensor)]
+    return list(dict.fromkeys([*metric._defaults, *others, "_computed", "_forward_cache"]))
 
 
 def version(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Capturing and restoring what a step changes besides the weights: buffers, metrics and logged values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,7 @@ def named_weights(trainer: Trainer, more: Sequence[Optimizer] = ()) -> dict[str,
     return weights
 
 
-def named_buffers(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+def named_buffers(model: nn.Module) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
     """Each buffer's full name, the table that holds it and its key there."""
     for prefix, module in named_modules(model):
         table = compat.buffer_table(module)
@@ -65,7 +65,7 @@ class Entries:
     Restoring undoes both ways of changing an entry: assigning to it, and editing its tensor or list in place.
     """
 
-    def __init__(self, slots: list[tuple[dict[str, Any], str]]) -> None:
+    def __init__(self, slots: Sequence[tuple[MutableMapping[str, Any], str]]) -> None:
         self._slots = slots
         self._values: list[Any] = []
         self._lists: list[tuple[list[Any], list[Any]]] = []
@@ -94,7 +94,8 @@ class Entries:
 
     def restore(self) -> None:
         for (table, key), value in zip(self._slots, self._values, strict=True):
-            table[key] = value
+            if table.get(key) is not value:
+                table[key] = value
         for items, saved_items in self._lists:
             items[:] = saved_items
         for tensor, saved in zip(self._tensors, self._copies, strict=True):

@@ -44,6 +44,8 @@ class Trend:
     def _close_block(self) -> None:
         level = sorted(self._block)[_BLOCK // 2]
         self._block.clear()
+        if level == 0:  # A loss that is switched off says nothing about its usual size.
+            return
         lowest_leaves = len(self._levels) == _BLOCKS_KEPT and self._levels[0] == self._lowest
         self._levels.append(level)
         self._lowest = min(self._levels) if lowest_leaves else min(self._lowest, level)

@@ -81,12 +81,22 @@ class Lazy(Model):
         self.net[0], self.net[1] = nn.LazyLinear(8), nn.LazyBatchNorm1d()
 
 
-class RawOptimizers(Manual):
-    def optimizers(self):
-        return super().optimizers(use_pl_optimizer=False)
+class Scripted(Model):
+    def __init__(self):
+        super().__init__(batch_norm=True)
+        self.net[1] = torch.jit.script(self.net[1])
+
+
+class Untoggled(Manual):
+    """Lightning 2.5 cannot compile `toggle_model`."""
 
     def toggled(self, optimizer):
         return torch.enable_grad()
+
+
+class RawOptimizers(Untoggled):
+    def optimizers(self):
+        return super().optimizers(use_pl_optimizer=False)
 
 
 class ManualClosure(Model):
@@ -117,10 +127,11 @@ MODELS = {
     "complex": Complex,
     "tied": Tied,
     "lazy": Lazy,
+    "TorchScript": Scripted,
     "none or a dict": Returning,
     "dataloader_iter": Iterating,
     "compiled": lambda: compiled(Model(batch_norm=True)),
-    "compiled, manual": lambda: compiled(Manual()),
+    "compiled, manual": lambda: compiled(Untoggled()),
 }
 
 
@@ -267,7 +278,7 @@ def test_parameters_that_join_in_mid_run(how):
     assert is_finite(model.state_dict())
 
 
-@pytest.mark.parametrize("kind", [Model, Manual])
+@pytest.mark.parametrize("kind", [Model, Untoggled])
 def test_a_healthy_compiled_run_gets_no_new_compilations(kind):
     def compilations(*callbacks):
         torch.compiler.reset()

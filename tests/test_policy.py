@@ -107,6 +107,7 @@ CALM = {
     "falling": lambda rng, step: 50 * 0.99**step * rng.lognormvariate(0, 1),
     "bouncing near zero": lambda rng, step: 10 ** rng.uniform(-12, -1) if step > 50 else 0.9**step,
     "mostly zero": lambda rng, step: rng.choice([0, 0, 0, 0.5]),
+    "switched on late": lambda rng, step: (step > 50) * rng.uniform(2, 5),
     "negative": lambda rng, step: -(1.01**step) + rng.gauss(0, 1),
     "crossing zero": lambda rng, step: 5 * math.sin(step / 100) + rng.gauss(0, 0.01),
     "lone outliers": lambda rng, step: 1e6 if step % 7 == 6 else rng.uniform(1, 2),

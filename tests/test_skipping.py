@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
-from torchmetrics import CatMetric, MeanSquaredError
+from torchmetrics import CatMetric, MeanSquaredError, RunningMean
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, LossScaleMonitor, NanGuardCallback
 from tests.helpers import (
@@ -162,6 +162,30 @@ def test_a_buffer_that_turns_nonfinite_is_a_fault_even_with_a_finite_loss():
     assert model.mean == 0
     assert (incident.total_batch_idx, incident.cause.op, incident.cause.rows) == (2, "log", (BAD_ROW,))
     assert "buffer `mean`" in str(incident)
+
+
+@pytest.mark.parametrize("start", [None, torch.empty(0), torch.zeros(2, 2)])
+def test_a_mask_that_the_step_builds_is_no_fault(start):
+    class Masking(Model):
+        def training_step(self, batch, batch_idx):
+            self.mask = torch.full((3 + batch_idx,) * 2, -math.inf).triu(1)
+            return self.loss(batch)
+
+    model = Masking()
+    model.register_buffer("mask", start)
+    assert not guarded(model, make_batches(4)).incidents
+
+
+def test_a_running_metric_keeps_its_place():
+    class Averaging(Model):
+        def training_step(self, batch, batch_idx):
+            self.recent.update(float(batch_idx))
+            return self.loss(batch)
+
+    model = Averaging()
+    model.recent = RunningMean(window=3)
+    guarded(model, make_batches(5, {3: "input"}))
+    assert model.recent.compute().item() == pytest.approx((1 + 2 + 4) / 3)
 
 
 def test_a_step_that_returns_none_for_nan_does_not_keep_its_poisoned_statistics():

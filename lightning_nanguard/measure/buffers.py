@@ -1,6 +1,7 @@
 """Notices a buffer that was finite when the step began and no longer is."""
 
 import math
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Buffers:
         self._state = step_state
         self._device = device
         self._planned_for: object = None
-        self._watched: list[tuple[dict[str, Any], str]] = []
+        self._watched: list[tuple[MutableMapping[str, Any], str]] = []
 
     def __bool__(self) -> bool:
         return bool(self._state.slots)
@@ -65,5 +66,10 @@ class Buffers:
     def turned_nonfinite(self) -> list[str]:
         slots = {name: (position, table.get(key)) for position, (name, table, key) in enumerate(self._state.slots)}
         bad = tensors.find_nonfinite({name: buffer for name, (_, buffer) in slots.items() if buffer is not None})
-        before = ((name, self._state.buffers.saved(slots[name][0])) for name in bad)
-        return [name for name, saved in before if saved is None or not tensors.count_nonfinite(saved)]
+        return [name for name in bad if _was_spoiled(slots[name][1], self._state.buffers.saved(slots[name][0]))]
+
+
+def _was_spoiled(buffer: Any, before: Tensor | None) -> bool:
+    if before is None or before.shape != buffer.shape:  # The step built it, so Inf in it is a mask.
+        return bool(tensors.values(buffer).isnan().any())
+    return not tensors.count_nonfinite(before)

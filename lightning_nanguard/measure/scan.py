@@ -63,9 +63,9 @@ class Scan:
         groups: list[list[int]] = []
         used = _SCRATCH
         for index, tensor in enumerate(like):
-            if (size := tensor.numel()) > _SMALL:
+            if not 0 < (size := tensor.numel()) <= _SMALL:  # An empty one may yet grow.
                 self._large.append(index)
-            elif size:
+            else:
                 if used + size > _SCRATCH:
                     groups.append([])
                     used = 0
