@@ -48,6 +48,8 @@ def verdicts(strategy):
     ],
 )
 def test_two_ranks(strategy, scenario):
+    if strategy == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     written, output = verdicts(strategy)
     found = [written.get(f"{scenario}.{rank}", output) for rank in range(2)]
     assert found == ["passed"] * 2, "\n".join(found)

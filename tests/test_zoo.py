@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedError
 from tests.helpers import assert_identical, is_finite, make_trainer, ours
@@ -32,6 +33,13 @@ def first_loss(case, weights=None):
     return model.training_step(next(iter(loader)), 0).item()
 
 
+def draws_the_cases_dropout(case):
+    finite = []
+    watch = LambdaCallback(on_before_backward=lambda trainer, module, loss: finite.append(bool(loss.isfinite())))
+    train(case, watch)
+    return finite.index(False) == case.TRUTH["first_bad_batch"]
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_is_untouched_and_gets_no_warning(name, recwarn):
     guard = NanGuardCallback(rollback_on_spike=True)
@@ -46,6 +54,8 @@ def test_a_healthy_run_is_untouched_and_gets_no_warning(name, recwarn):
 def test_a_failure_is_survived_and_explained(name):
     case, guard = load(name), NanGuardCallback()
     truth = case.TRUTH
+    if name == "frozen_text_branch" and not draws_the_cases_dropout(case):
+        pytest.skip("this build of torch draws other dropout masks")
     model, halted = train(case, guard)
 
     assert halted if truth["phase"] == "state" else is_finite(model.state_dict())
