@@ -32,7 +32,7 @@ METHODS = {
     "plain skipping": lambda: [peers.IsfiniteLoop()],
     "`arc-training`": lambda: [peers.arc()],
     "guard": lambda: [NanGuardCallback()],
-    "guard, `rollback_on_spike`": lambda: [NanGuardCallback(rollback_on_spike=True)],
+    "guard, tuned": lambda: [NanGuardCallback(rollback_on_spike=True, snapshot_every_n_steps=25)],
 }
 
 

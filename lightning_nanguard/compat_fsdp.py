@@ -18,17 +18,21 @@ def abandon_step(model: nn.Module) -> None:
 
 def _reset_fully_shard(module: Any) -> None:
     state = module._get_fsdp_state()
-    state._training_state = idle = type(state._training_state).IDLE
-    state._modules_to_run_forward.clear()
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
-    state._comm_ctx.post_forward_order.clear()
-    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
-        group._training_state = idle
-        group.finalize_backward()  # Waits for what is under way.
-        for parameter in group.fsdp_params:
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = parameter.unsharded_accumulated_grad = None
+    groups = getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+    if not hasattr(module, "reset_iter_state"):  # Older versions of torch lack it.
+        state._training_state = idle = type(state._training_state).IDLE
+        state._modules_to_run_forward.clear()
+        state._state_ctx.iter_forward_root = None
+        state._state_ctx.post_backward_final_callback_queued = False
+        state._comm_ctx.post_forward_order.clear()
+        for group in groups:
+            group._training_state = idle
+            group.finalize_backward()  # Waits for what is under way.
+    elif state._is_root:
+        module.reset_iter_state()
+    for parameter in (parameter for group in groups for parameter in group.fsdp_params):
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
     module.reshard()
 
 

@@ -190,7 +190,7 @@ def test_the_heat_map_switches_filters_zooms_and_answers_to_the_pointer(url, ope
 
 def test_a_resumed_run_continues_the_one_that_it_came_from(url, open_tab):
     tab = open_tab(url, "resumed")
-    expect(tab.locator("body")).to_have_attribute("data-shown", re.compile("resumed 0-(59|60) "))
+    expect(tab.locator("body")).to_have_attribute("data-shown", "resumed 0-60 grad_norm")
     expect(tab.locator(".incident")).to_contain_text("Step 30")
     view = wait_for(url, "view?run=resumed", bool)
     assert None not in view["loss"]

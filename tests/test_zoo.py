@@ -10,6 +10,7 @@ from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedEr
 from tests.helpers import assert_identical, is_finite, make_trainer, ours
 
 NAMES = sorted(path.stem for path in (Path(__file__).parent / "zoo").glob("[a-z]*.py"))
+BY_CHANCE = ["frozen_text_branch", "normalized_weight_rows"]
 HEALTHY = [name for name in NAMES if name.startswith("healthy")]
 
 
@@ -33,11 +34,15 @@ def first_loss(case, weights=None):
     return model.training_step(next(iter(loader)), 0).item()
 
 
-def draws_the_cases_dropout(case):
+def fails_as_stated(case):
+    """Whether the unguarded case fails on this build of torch, and at the batch that it names."""
+
+    def look(trainer, module):
+        finite.append(is_finite([weight.grad for weight in module.parameters()]))
+
     finite = []
-    watch = LambdaCallback(on_before_backward=lambda trainer, module, loss: finite.append(bool(loss.isfinite())))
-    train(case, watch)
-    return finite.index(False) == case.TRUTH["first_bad_batch"]
+    train(case, LambdaCallback(on_after_backward=look))
+    return not all(finite) and case.TRUTH["first_bad_batch"] in (None, finite.index(False))
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -54,8 +59,8 @@ def test_a_healthy_run_is_untouched_and_gets_no_warning(name, recwarn):
 def test_a_failure_is_survived_and_explained(name):
     case, guard = load(name), NanGuardCallback()
     truth = case.TRUTH
-    if name == "frozen_text_branch" and not draws_the_cases_dropout(case):
-        pytest.skip("this build of torch draws other dropout masks")
+    if name in BY_CHANCE and not fails_as_stated(case):
+        pytest.skip("this build of torch draws or rounds otherwise")
     model, halted = train(case, guard)
 
     assert halted if truth["phase"] == "state" else is_finite(model.state_dict())
