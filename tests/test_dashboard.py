@@ -193,7 +193,7 @@ def test_a_resumed_run_continues_the_one_that_it_came_from(url, open_tab):
     expect(tab.locator("body")).to_have_attribute("data-shown", "resumed 0-60 grad_norm")
     expect(tab.locator(".incident")).to_contain_text("Step 30")
     view = wait_for(url, "view?run=resumed", bool)
-    assert None not in view["loss"]
+    assert [step for step, bounds in enumerate(view["loss"]) if bounds is None] == [30]
     assert view["marks"]["halt"][30] == 1
 
 

@@ -93,10 +93,8 @@ def join(records: Sequence[Record]) -> History:
             kept = arrays["steps"] < before
             steps.append(arrays["steps"][kept])
             values.append(arrays["loss_and_scale"][kept])
-            # A checkpoint from within an epoch resumes on the step at which it was written, so that step has both.
-            through = before if before else -1
-            marks.append(arrays["marks"][arrays["marks"][:, 0] <= through])
-            incidents |= {entry["id"]: entry for entry in record.header["incidents"] if entry["step"] <= through}
+            marks.append(arrays["marks"][arrays["marks"][:, 0] < before])
+            incidents |= {entry["id"]: entry for entry in record.header["incidents"] if entry["step"] < before}
             rows["grad_norm"].add(names, arrays["columns"], arrays["grad_norm"], before)
             rows["nonfinite"].add(names, arrays["columns"], np.maximum(arrays["nonfinite"], 1), before)
             rows["weight_norm"].add(names, arrays["weight_steps"][:, None].repeat(2, 1), arrays["weight_norm"], before)

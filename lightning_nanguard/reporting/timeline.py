@@ -34,6 +34,10 @@ class Records:
         self._header = {"fit": fit_id, "lineage": list(lineage), "first_step": first_step, "started": time.time()}
         self._count = 0
 
+    def begin_at(self, step: int) -> None:
+        """A run that resumes within an epoch moves its step on just before the first batch."""
+        self._header["first_step"] = step
+
     def write(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         data = format.encode(format.Record(self._header | header | {"number": self._count}, arrays))
         # The record's number serves as its step, because TensorBoard drops values whose step does not rise.
@@ -53,6 +57,7 @@ class Timeline:
         self._marks: list[tuple[int, int]] = []
         self._parts: list[dict[str, np.ndarray]] = []
         self._unwritten = 0
+        self._begun = False
         self._flush_at = time.monotonic() + 1
 
     def set_parameters(self, names: Sequence[str]) -> None:
@@ -61,6 +66,9 @@ class Timeline:
         self._header["parameters"] = list(names)
 
     def add(self, step: int, reading: Reading) -> None:
+        if not self._begun:
+            self._begun = True
+            self._records.begin_at(step)
         self._waiting.append((step, reading))
         self._unwritten += 1
         if (step + 1) % _WIDEST_COLUMN == 0:
