@@ -15,6 +15,7 @@ from torch._dynamo.testing import CompileCounter
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, KeepInFloat32, NanGuardCallback, replay
 from tests.helpers import (
+    BAD_ROW,
     Gate,
     History,
     Manual,
@@ -273,23 +274,24 @@ def test_parameters_that_join_in_mid_run(how):
     history, guard = History(), NanGuardCallback()
     fit(model, make_batches(12, {6: "input"}), guard, Sabotage([8]), history)
     assert "extra.weight" in guard.incidents[0].parameters
+    assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.rows) == ("input", (BAD_ROW,))
     assert_identical(history.states[7], history.states[6])
     assert_identical(history.states[10]["model"]["extra.weight"], torch.ones(4))
     assert is_finite(model.state_dict())
 
 
 @pytest.mark.parametrize("kind", [Model, Untoggled])
-def test_a_healthy_compiled_run_gets_no_new_compilations(kind):
+def test_a_healthy_compiled_run_is_compiled_as_it_is_without_the_guard(kind):
     def compilations(*callbacks):
         torch.compiler.reset()
         counter = CompileCounter()
-        fit(torch.compile(kind(batch_norm=True), backend=counter), make_batches(8), *callbacks)
-        return counter.frame_count
+        fit(torch.compile(kind(optimizer=adam, batch_norm=True), backend=counter), make_batches(8), *callbacks)
+        return counter.frame_count, counter.op_count
 
     with pytest.warns(UserWarning, match="cannot see into the LightningModule, which is compiled"):
         assert (
             compilations(NanGuardCallback(snapshot_every_n_steps=2), ActivationMonitor(every_n_steps=2))
-            <= compilations()
+            == compilations()
         )
 
 
@@ -299,8 +301,9 @@ def test_an_ema_passes_over_faults_and_is_rolled_back():
         ema = pl.callbacks.EMAWeightAveraging(decay=0.5)
         return training_state(fit(Model(batch_norm=True), made, *callbacks[:-1], ema, *callbacks[-1:]))["model"]
 
-    made = make_batches(10, {4: "input"})
-    assert_identical(final_weights(made, NanGuardCallback()), final_weights(without(made, [4])))
+    made, guard = make_batches(10, {4: "input"}), NanGuardCallback()
+    assert_identical(final_weights(made, guard), final_weights(without(made, [4])))
+    assert guard.incidents[0].cause.phase == "input"
     made = make_batches(10)
     assert_identical(final_weights(made, Sabotage([2]), NanGuardCallback()), final_weights(made[4:]))
 
@@ -314,7 +317,7 @@ def test_swa_with_a_faulty_batch_in_its_batch_norm_epoch_and_a_rollback():
     assert_identical(run(without(made, [2]), NanGuardCallback()), run(without(made, [2])))
     guard = NanGuardCallback(snapshot_every_n_steps=3)
     assert is_finite(run(made, guard, Sabotage([17])))
-    assert guard.stats.rollbacks == 1
+    assert (guard.stats.rollbacks, guard.incidents[0].cause.phase) == (1, "input")
 
 
 def test_a_rollback_to_before_swa_began_does_not_end_with_untrained_weights():

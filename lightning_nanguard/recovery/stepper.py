@@ -2,8 +2,9 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ class Stepper:
         self._for_this_batch = ExitStack()
         self._until_next_batch = ExitStack()
         self.holding = False
+        self._closure: Callable[[], Any] = shadow.do_nothing
+        self._result: Any = None
+        self._rewind: Callable[[], None] | None = None
+        self._hook: str | None = None
         self.stepping = False
         self.lr_factor = 1.0
 
@@ -37,31 +42,49 @@ class Stepper:
         self, original: Callable[..., Any], optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         """Wraps `Precision.optimizer_step`."""
-        hook = compat.current_hook(self._module)
-        result = None
-
-        def run_closure() -> Any:
-            nonlocal result
-            result = closure()
-            return result
-
-        rewind = _keep_iterate(optimizer) if isinstance(optimizer, LBFGS) else None
-        self.stepping = True
+        self._closure = closure
+        self._enter(optimizer)
         try:
-            if self.lr_factor == 1:
-                return original(optimizer, model=model, closure=run_closure, **kwargs)
-            with cut_learning_rate(optimizer, self.lr_factor):
-                return original(optimizer, model=model, closure=run_closure, **kwargs)
+            return original(optimizer, model=model, closure=self._run_closure, **kwargs)
         except _CalledOff:
-            self._for_this_step.close()
-            compat.set_current_hook(self._module, hook)
-            if rewind is not None:
-                rewind()
-            self._settle_scaler(optimizer)
-            optimizer.zero_grad(set_to_none=True)
-            return result
+            return self._skip(optimizer)
         finally:
-            self.stepping = False
+            self._leave()
+
+    def _run_closure(self) -> Any:
+        self._result = self._closure()
+        return self._result
+
+    def _enter(self, optimizer: Optimizer) -> None:
+        self.stepping = True
+        self._hook = compat.current_hook(self._module)
+        self._rewind = _keep_iterate(optimizer) if isinstance(optimizer, LBFGS) else None
+        if self.lr_factor != 1:
+            # The cut is for the update alone. No scheduler sees it, so none can undo or compound it.
+            for group in optimizer.param_groups:
+                if group.get("lr") is not None:
+                    self._for_this_step.enter_context(shadow.replaced_item(group, "lr", group["lr"] * self.lr_factor))
+
+    def _skip(self, optimizer: Optimizer) -> Any:
+        self._for_this_step.close()
+        compat.set_current_hook(self._module, self._hook)
+        if self._rewind is not None:
+            self._rewind()
+        self._settle_scaler(optimizer)
+        optimizer.zero_grad(set_to_none=True)
+        return self._result
+
+    def _leave(self) -> None:
+        self.stepping = False
+        self._closure, self._result, self._rewind = shadow.do_nothing, None, None
+        if self.lr_factor != 1:
+            self._for_this_step.close()
+
+    def uncompiled_step(self) -> Callable[..., Any]:
+        """`optimizer_step` for a compiled `training_step`. Dynamo leaves our part alone, and compiles the update."""
+        for name in ("_enter", "_skip", "_leave"):
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        return partial(torch.compiler.disable(Stepper.optimizer_step, recursive=False), self)
 
     def call_off(self, optimizer: Optimizer, blame_scale: bool) -> None:
         """Skip the step that is under way, once every `on_before_optimizer_step` has seen its gradients.
@@ -72,6 +95,7 @@ class Stepper:
             optimizer.zero_grad(set_to_none=True)
             return
 
+        @torch.compiler.disable
         def then_leave(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
             raise _CalledOff
@@ -118,16 +142,6 @@ class Stepper:
     def close(self) -> None:
         self._for_this_step.close()
         self.release()
-
-
-@contextmanager
-def cut_learning_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """Lower the rate for the update alone. No scheduler sees the cut, so none can undo or compound it."""
-    with ExitStack() as stack:
-        for group in optimizer.param_groups:
-            if group.get("lr") is not None:
-                stack.enter_context(shadow.replaced_item(group, "lr", group["lr"] * factor))
-        yield
 
 
 def _keep_iterate(optimizer: Optimizer) -> Callable[[], None]:
