@@ -37,7 +37,7 @@ class ActivationMonitor(Callback):
         print(monitor.table())
     """
 
-    def __init__(self, *, every_n_steps: int = 200) -> None:
+    def __init__(self, *, every_n_steps: int = 250) -> None:
         if type(every_n_steps) is not int or every_n_steps < 1:
             raise ValueError(f"ActivationMonitor: `every_n_steps` should be 1 or more, got {every_n_steps!r}")
         self._every = every_n_steps

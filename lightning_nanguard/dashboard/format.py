@@ -1,12 +1,12 @@
 """The records that a run writes for the tab, and that the tab reads.
 
-A record is a compressed NumPy archive of plain arrays, one of which holds a JSON header. TensorBoard keeps only a
+A record is a zlib stream: a line of JSON, and then the arrays that it lays out. TensorBoard keeps only a
 sample of each tag's values, but never fewer than ten, so a tag takes ten records and the next ten get a new one.
 """
 
-import io
 import json
-import zipfile
+import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,23 +50,23 @@ def fit_of(tag: str) -> str:
 
 
 def encode(record: Record) -> bytes:
-    header = json.dumps({"version": VERSION, **record.header}).encode()
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, array in {"header": np.frombuffer(header, np.uint8), **record.arrays}.items():
-            with archive.open(f"{name}.npy", "w") as member:
-                np.save(member, array, allow_pickle=False)
-    return file.getvalue()
+    layout = {name: [array.dtype.str, array.shape] for name, array in record.arrays.items()}
+    header = json.dumps({"version": VERSION, **record.header, "arrays": layout})
+    return zlib.compress(b"".join([header.encode(), b"\n", *(a.tobytes() for a in record.arrays.values())]), level=1)
 
 
 def decode(data: bytes) -> Record:
-    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-        if sum(member.file_size for member in archive.zip.infolist()) > _MAX_UNPACKED_BYTES:
-            raise ValueError("the record is too large")
-        arrays = dict(archive)
-    header = json.loads(arrays.pop("header").tobytes())
+    stream = zlib.decompressobj()
+    line, _, values = stream.decompress(data, _MAX_UNPACKED_BYTES).partition(b"\n")
+    if not stream.eof:
+        raise ValueError("the record is cut short, or too large")
+    header = json.loads(line)
     if header["version"] > VERSION:
         raise NewerFormatError(f"format version {header['version']}")
+    arrays, offset = {}, 0
+    for name, (dtype, shape) in header.pop("arrays").items():
+        arrays[name] = np.frombuffer(values, dtype, math.prod(shape), offset).reshape(shape)
+        offset += arrays[name].nbytes
     _check(header, arrays)
     return Record(header, arrays)
 

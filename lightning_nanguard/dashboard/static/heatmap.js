@@ -92,6 +92,7 @@ export class HeatMap {
     const codes = shown.filter((code) => code > ZERO && code !== NOT_FINITE).sort();
     let [low, high] = [0.01, 0.99].map((share) => codes[Math.floor(codes.length * share)] ?? 32768);
     if (alarming) [low, high] = [32768 - 640, 32768];
+    if (this.lowIsWorse) [low, high] = [32768, 32768 + 16 * 64]; // Or fp32's 1e38 would flatten fp16's range.
     const stops = (alarming ? ["faint-fault", "fault"] : ["cold", "mild", "hot"]).map(rgb);
     if (this.lowIsWorse) stops.reverse();
     const palette = Array.from({ length: 256 }, (_, index) => mix(stops, index / 255));
