@@ -76,7 +76,7 @@ VARIANTS = {
     "an empty callback": lambda: [pl.Callback()],
     "guard": lambda: [NanGuardCallback()],
     "clocked": lambda: [clocked(NanGuardCallback)],
-    "`ActivationMonitor` alone": lambda: [ActivationMonitor()],
+    "`ActivationMonitor(every_n_steps=1)`": lambda: [ActivationMonitor(every_n_steps=1)],
     "hand-written `isfinite().all()` loop": lambda: [peers.IsfiniteLoop()],
     "`arc-training`": lambda: [peers.arc()],
     "`DebugUnderflowOverflow`": lambda: [peers.HuggingFaceDebug()],
