@@ -48,6 +48,16 @@ def owner(file: str) -> Literal["framework", "library", "user"]:
     return "framework" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
 
 
+def _is_function_forward(frame: FrameType) -> bool:
+    """Newer versions of torch apply an autograd Function from C++, which leaves no frame of its own."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_argcount or code.co_varnames[0] == "self":
+        return False
+    home = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    has_context = isinstance(frame.f_locals.get(code.co_varnames[0]), torch.autograd.function.FunctionCtx)
+    return has_context or (isinstance(home, type) and issubclass(home, torch.autograd.Function))
+
+
 class Sites:
     """Reads the Python stack, which needs no hooks and also sees into a checkpoint's recomputation."""
 
@@ -69,6 +79,7 @@ class Sites:
                     user_line = user_line or position
                 if in_function:
                     function_line = function_line or position
+                in_function = in_function or _is_function_forward(frame)
             elif code.co_filename == _FUNCTION_APPLY and code.co_name == "apply":
                 in_function = True
             frame = frame.f_back
