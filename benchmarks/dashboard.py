@@ -17,11 +17,11 @@ import torch
 from playwright.sync_api import sync_playwright
 
 from benchmarks import common
-from lightning_nanguard.console import Console
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.records import Reading, Verdict
+from lightning_nanguard.integration.loggers import Loggers
 from lightning_nanguard.measure.activations import Sample
-from lightning_nanguard.records import Reading, Verdict
 from lightning_nanguard.reporting.activations import SampleWriter
-from lightning_nanguard.reporting.loggers import Loggers
 from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline, column_width
 

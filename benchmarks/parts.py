@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from benchmarks import common
-from lightning_nanguard.distributed import Ranks
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
 from lightning_nanguard.recovery.snapshot import Snapshot, size_in_bytes
+from lightning_nanguard.runtime.ranks import Ranks
 
 
 def ratio(function, baseline):

@@ -14,8 +14,9 @@ import lightning.pytorch as pl
 import torch
 
 from benchmarks import common, peers
-from lightning_nanguard import ActivationMonitor, NanGuardCallback, shadow
+from lightning_nanguard import ActivationMonitor, NanGuardCallback
 from lightning_nanguard.recovery.snapshot import Snapshot
+from lightning_nanguard.runtime import shadow
 
 HOOKS = [
     "on_train_batch_start",

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from lightning_nanguard.callbacks.keep_in_float32 import KeepInFloat32
     from lightning_nanguard.callbacks.loss_scale_monitor import LossScaleMonitor
     from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
+    from lightning_nanguard.core.records import Cause, Incident, TrainingHaltedError
+    from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
     from lightning_nanguard.diagnosis.reproduction import replay
-    from lightning_nanguard.diagnosis.sandbox import is_replaying
-    from lightning_nanguard.records import Cause, Incident, TrainingHaltedError
 
 __all__ = [
     "ActivationMonitor",
@@ -29,14 +29,14 @@ __all__ = [
 # TensorBoard imports this package at every start, and must not wait for torch and Lightning.
 _HOMES = {
     "ActivationMonitor": "callbacks.activation_monitor",
-    "Cause": "records",
+    "Cause": "core.records",
     "GradientMonitor": "callbacks.gradient_monitor",
-    "Incident": "records",
+    "Incident": "core.records",
     "KeepInFloat32": "callbacks.keep_in_float32",
     "LossScaleMonitor": "callbacks.loss_scale_monitor",
     "NanGuardCallback": "callbacks.nan_guard",
-    "TrainingHaltedError": "records",
-    "is_replaying": "diagnosis.sandbox",
+    "TrainingHaltedError": "core.records",
+    "is_replaying": "diagnosis.replay.sandbox",
     "replay": "diagnosis.reproduction",
 }
 

@@ -4,22 +4,23 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_nanguard import folders, prose
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import incidents
 
 _FEWEST_DEMO_STEPS = 50
 
 
 def _report(root: str) -> int:
     """Print every incident that can be read, and name those that cannot."""
-    found = folders.find(root)
+    found = incidents.find(root)
     if not found:
         print(f"There are no incidents in {root}")
     status = 0
     for folder in found:
         try:
-            print(folders.read(folder), end="\n\n")
+            print(incidents.read(folder), end="\n\n")
         except ValueError as error:
-            print(f"nanguard: {prose.printable(str(error))}", file=sys.stderr)
+            print(f"nanguard: {wording.printable(str(error))}", file=sys.stderr)
             status = 1
     return status
 

@@ -10,21 +10,22 @@ from typing import NoReturn
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_nanguard import compat, files, prose
-from lightning_nanguard.capture import Recorder
-from lightning_nanguard.config import Config
-from lightning_nanguard.dashboard import format
+from lightning_nanguard.core import files, wording
+from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.core.policy import Decision, Policy
+from lightning_nanguard.core.records import Incident, Reading, Ruin, TrainingHaltedError, Verdict
 from lightning_nanguard.diagnosis.diagnoser import Diagnoser, Finding
+from lightning_nanguard.integration.checkpoints import Checkpoints
 from lightning_nanguard.measure.health import Health
-from lightning_nanguard.policy import Decision, Policy
-from lightning_nanguard.records import Incident, Reading, Ruin, TrainingHaltedError, Verdict
+from lightning_nanguard.monitor import Watch
 from lightning_nanguard.recovery import scale
-from lightning_nanguard.recovery.checkpoints import Checkpoints
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.reporting.incidents import Incidents, default_dirpath
 from lightning_nanguard.reporting.notices import Notices
-from lightning_nanguard.state import StepState
-from lightning_nanguard.watch import Watch
+from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime.capture import Recorder
+from lightning_nanguard.runtime.state import StepState
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Response:
             self._snapshots.distrust(since_step=climb[0][0])
             self._notices.climb(name, climb, self._acts_on_spike)
             if self._watch.timeline:
-                self._watch.timeline.mark(self._watch.step, format.SPIKE)
+                self._watch.timeline.mark(self._watch.step, events.SPIKE)
 
     def look_for_ruin(self) -> Halt | None:
         if self._ruin_reported or (ruin := self.health.find()) is None:
@@ -182,7 +183,7 @@ class Response:
         if decision.action == "rollback":
             outcome = self._roll_back(decision, ruined=not finite)
             if (left := self.health.find()) is not None:
-                decision = Decision("halt", f"a rollback left {prose.listing(left.names)} non-finite")
+                decision = Decision("halt", f"a rollback left {wording.listing(left.names)} non-finite")
                 finite = False
         if decision.action == "halt":
             outcome, finite = self._prepare_halt(decision, finite)
@@ -209,7 +210,7 @@ class Response:
             with self._console.attempt("run `on_incident`"):
                 self._notify(incident)
         if self._watch.timeline and decision.action in ("rollback", "halt"):
-            self._watch.timeline.mark(step, format.HALT if decision.action == "halt" else format.ROLLBACK)
+            self._watch.timeline.mark(step, events.HALT if decision.action == "halt" else events.ROLLBACK)
         return Halt(incident, finite) if decision.action == "halt" else None
 
     def _roll_back(self, decision: Decision, ruined: bool) -> str:
@@ -220,7 +221,7 @@ class Response:
         self._diagnoser.forget_updates()
         self._watch.ledger.rollbacks += 1
         factor = self._watch.lr_factor = self._policy.lr_factor
-        outcome = f"Rolled back {prose.count(undone, 'update')} to step {snapshot.step:,}, because {decision.reason}."
+        outcome = f"Rolled back {wording.count(undone, 'update')} to step {snapshot.step:,}, because {decision.reason}."
         return outcome if math.isclose(factor, 1) else f"{outcome} The learning rate is cut to {factor:g} of its own."
 
     def _prepare_halt(self, decision: Decision, finite: bool) -> tuple[str, bool]:

@@ -13,7 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_nanguard import NanGuardCallback, batches
+from lightning_nanguard import NanGuardCallback
+from lightning_nanguard.runtime import batches
 
 ROOT = Path(__file__).parent.parent
 BAD_ROW = 2

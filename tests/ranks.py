@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedError, is_replaying, replay
-from lightning_nanguard.state import named_weights
+from lightning_nanguard.runtime.state import named_weights
 from tests.helpers import (
     BAD_ROW,
     Manual,

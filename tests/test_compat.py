@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
 from torchmetrics import SumMetric
 
-from lightning_nanguard import compat
+from lightning_nanguard.runtime import compat
 from tests.helpers import History, Manual, Model, adam, fit, make_batches, make_trainer, read_scalars, sgd
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from lightning_nanguard import NanGuardCallback
-from lightning_nanguard.config import Config, read_yaml
+from lightning_nanguard.core.config import Config, read_yaml
 from tests.helpers import ROOT, Model, fit, make_batches
 
 TEXT = "# Grenzwerte für lange Läufe\npatience: 5\nmin_loss_scale: 1e-3\n"

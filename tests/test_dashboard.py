@@ -16,10 +16,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_nanguard import ActivationMonitor, NanGuardCallback, TrainingHaltedError
-from lightning_nanguard.console import Console
-from lightning_nanguard.dashboard import format
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.integration.loggers import Loggers
 from lightning_nanguard.reporting import timeline
-from lightning_nanguard.reporting.loggers import Loggers
 from tests.helpers import Gate, Model, Sabotage, amp, fit, guarded, make_batches
 
 pytestmark = pytest.mark.xdist_group("dashboard")
@@ -32,11 +32,11 @@ def board(folder, name):
 
 def damaged_records():
     header = {"kind": "layers", "fit": "x", "lineage": [], "first_step": 0, "started": 0.0, "number": 0, "step": 0}
-    whole = format.encode(format.Record(header, {"layers": np.ones((2, 8), np.uint16)}))
+    whole = events.encode(events.Record(header, {"layers": np.ones((2, 8), np.uint16)}))
     pickled = io.BytesIO()
     np.savez(pickled, header=np.array([object()]))
-    misshapen = format.encode(format.Record(header, {"layers": np.ones(3)}))
-    return [b"", whole[:50], pickled.getvalue(), misshapen, format.encode(format.Record(header | {"step": "7"}, {}))]
+    misshapen = events.encode(events.Record(header, {"layers": np.ones(3)}))
+    return [b"", whole[:50], pickled.getvalue(), misshapen, events.encode(events.Record(header | {"step": "7"}, {}))]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def logdir(tmp_path_factory):
 
     trainer = fit(Model(), make_batches(5), NanGuardCallback(), **board(folder, "damaged"))
     for number, data in enumerate(damaged_records()):
-        Loggers(trainer, Console(speaks=True)).record(format.tag("x", number), data, number)
+        Loggers(trainer, Console(speaks=True)).record(events.tag("x", number), data, number)
     trainer.logger.finalize("success")
     return folder
 

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_nanguard import NanGuardCallback, prose
+from lightning_nanguard import NanGuardCallback
+from lightning_nanguard.core import wording
 from tests.helpers import BAD_ROW, Gate, Model, Sabotage, fit, guarded, line_of, make_batches, ours
 
 Triple = namedtuple("Triple", "x y gate")
@@ -394,7 +395,7 @@ def test_names_and_source_lines_stay_text():
     (incident,) = guarded(model, make_batches(2, {1: "forward"})).incidents
     assert incident.cause.module == name
     assert "<b>```\\x1b[2J" in str(incident)
-    assert prose.markdown(incident).startswith("````\n")
+    assert wording.markdown(incident).startswith("````\n")
 
 
 def test_a_fault_deep_inside_a_pretrained_model_shows_both_lines():

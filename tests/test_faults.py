@@ -19,8 +19,9 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_nanguard import NanGuardCallback, TrainingHaltedError, folders
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from lightning_nanguard.cli import main
+from lightning_nanguard.core.formats import incidents
 from tests.helpers import (
     ROOT,
     Gate,
@@ -91,7 +92,7 @@ def test_a_disk_that_fills_up_keeps_what_it_had_and_the_halt_names_the_last_chec
         fit(Model(), made, guard, fill, saver)
     assert raised.value.checkpoint_path == saver.best_model_path
     assert files_under("out") == ["incident.json", "report.md", "reproduction.pt"]
-    assert folders.read(guard.incidents[0].path).count == 1
+    assert incidents.read(guard.incidents[0].path).count == 1
 
 
 KILLED = """

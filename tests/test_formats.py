@@ -8,8 +8,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from lightning_nanguard import NanGuardCallback, folders, replay, tags
-from lightning_nanguard.dashboard import format, history, view
+from lightning_nanguard import NanGuardCallback, replay
+from lightning_nanguard.core import tags
+from lightning_nanguard.core.formats import events, incidents
+from lightning_nanguard.dashboard import history, view
 from tests.helpers import BAD_ROW, ROOT, Model
 
 pytestmark = pytest.mark.parametrize("sample", sorted((ROOT / "tests/formats").iterdir()), ids=lambda path: path.name)
@@ -27,7 +29,7 @@ def test_callback_state(sample):
 
 
 def test_incident_folders(sample):
-    first, second = map(folders.read, folders.find(str(sample)))
+    first, second = map(incidents.read, incidents.find(str(sample)))
     assert (first.cause.op, first.cause.rows, second.count) == ("log", (BAD_ROW,), 2)
     assert "shift = gate[:, :1].log()" in str(first)
     cause = replay(first.path, Model())
@@ -35,9 +37,9 @@ def test_incident_folders(sample):
 
 
 def test_event_data(sample):
-    events = LegacyEventFileLoader(str(sample / "events.out.tfevents.0")).Load()
-    values = [value for event in events for value in event.summary.value if value.tag.startswith(f"{tags.PLUGIN}/tab/")]
-    run = history.join([format.decode(value.tensor.string_val[0]) for value in values])
+    loaded = LegacyEventFileLoader(str(sample / "events.out.tfevents.0")).Load()
+    values = [value for event in loaded for value in event.summary.value if value.tag.startswith(f"{tags.PLUGIN}/tab/")]
+    run = history.join([events.decode(value.tensor.string_val[0]) for value in values])
     shown = view.view(run, None, None, 100, "grad_norm")
     assert np.flatnonzero(shown["marks"]["fault"]).tolist() == [2, 6, 9]
     assert np.flatnonzero(shown["marks"]["rollback"]).tolist() == [6, 9]

@@ -18,7 +18,7 @@ def test_every_public_name_resolves_and_is_documented():
 
 def test_tensorboard_and_the_report_command_import_neither_torch_nor_lightning():
     program = (
-        "import sys, lightning_nanguard.dashboard.plugin, lightning_nanguard.cli, lightning_nanguard.policy;"
+        "import sys, lightning_nanguard.dashboard.plugin, lightning_nanguard.cli, lightning_nanguard.core.policy;"
         "print(sorted({'torch', 'lightning', 'pytorch_lightning'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_nanguard.config import Config
-from lightning_nanguard.policy import Policy
-from lightning_nanguard.records import Verdict
-from lightning_nanguard.trend import Trend
+from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.records import Verdict
+from lightning_nanguard.core.trend import Trend
 
 # Healthy, idle, overflow, fault, fault in a batch that holds NaN, and ruin.
 VERDICTS = dict(zip(".-oFBR", [Verdict.HEALTHY, Verdict.IDLE, Verdict.OVERFLOW, *[Verdict.FAULT] * 3], strict=True))

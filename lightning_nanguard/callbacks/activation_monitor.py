@@ -5,14 +5,15 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
-from lightning_nanguard import compat, prose
 from lightning_nanguard.callbacks.base import Callback
-from lightning_nanguard.console import Console
-from lightning_nanguard.diagnosis.sandbox import is_replaying
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+from lightning_nanguard.integration.loggers import Loggers
 from lightning_nanguard.measure.activations import Probe, Sample, observable_modules
 from lightning_nanguard.reporting import activations
-from lightning_nanguard.reporting.loggers import Loggers
 from lightning_nanguard.reporting.timeline import Records
+from lightning_nanguard.runtime import compat
 
 _LEAST_HEADROOM = 4
 
@@ -73,7 +74,7 @@ class ActivationMonitor(Callback):
         self._next_step = (step // self._every + 1) * self._every
         modules, compiled = observable_modules(pl_module)
         if compiled:
-            names = prose.listing(map(prose.module_name, compiled))
+            names = wording.listing(map(wording.module_name, compiled))
             self._console.warn_once("compiled", f"ActivationMonitor cannot see into {names}, which is compiled.")
         self._probe = Probe(modules, is_muted=is_replaying)
 
@@ -99,7 +100,7 @@ class ActivationMonitor(Callback):
                 near[name] = peak
         if near:
             self._warned.update(near)
-            listed = prose.listing((f"`{name}` ({prose.number(peak)})" for name, peak in near.items()), 8)
+            listed = wording.listing((f"`{name}` ({wording.number(peak)})" for name, peak in near.items()), 8)
             self._console.warn(
                 f"at step {sample.step:,} the output of {listed} is within {_LEAST_HEADROOM}x of fp16's limit of"
                 " 65,504. Use bf16, or `KeepInFloat32` for such modules."

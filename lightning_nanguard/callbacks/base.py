@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_nanguard import compat, shadow
-from lightning_nanguard.capture import MAX_MICRO_BATCHES
-from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.watch import Watch
+from lightning_nanguard.core.history import Ledger
+from lightning_nanguard.monitor import Watch
+from lightning_nanguard.runtime import compat, shadow
+from lightning_nanguard.runtime.capture import MAX_MICRO_BATCHES
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback

@@ -7,8 +7,8 @@ import lightning.pytorch as pl
 from torch import nn
 from typing_extensions import override
 
-from lightning_nanguard import compat, precision, state
 from lightning_nanguard.callbacks.base import Callback
+from lightning_nanguard.runtime import compat, precision, state
 
 
 class KeepInFloat32(Callback):

@@ -8,12 +8,13 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_nanguard import compat, config
 from lightning_nanguard.callbacks.base import Watcher
-from lightning_nanguard.console import Console
+from lightning_nanguard.core import config
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.records import Incident, Stats
 from lightning_nanguard.guard import Guard
-from lightning_nanguard.policy import Policy
-from lightning_nanguard.records import Incident, Stats
+from lightning_nanguard.runtime import compat
 
 
 class NanGuardCallback(Watcher):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nanguard.dashboard.format import LAYER_CHANNELS, Record
+from lightning_nanguard.core.formats.events import LAYER_CHANNELS, Record
 
 _END = 2**62
 

@@ -8,7 +8,7 @@ from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug.wrappers import Request
 
-from lightning_nanguard import tags
+from lightning_nanguard.core import tags
 from lightning_nanguard.dashboard.store import Store
 from lightning_nanguard.dashboard.view import view
 

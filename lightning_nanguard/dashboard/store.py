@@ -6,9 +6,10 @@ from typing import Any
 
 from tensorboard.data.provider import DataProvider, RunTagFilter
 
-from lightning_nanguard import prose, tags
-from lightning_nanguard.dashboard import format, history
-from lightning_nanguard.dashboard.format import Record
+from lightning_nanguard.core import tags, wording
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.core.formats.events import Record
+from lightning_nanguard.dashboard import history
 
 _RUNS_CACHED = 4
 
@@ -61,7 +62,7 @@ class Store:
             resumed = {fit for record in records for fit in record.header["lineage"]}
             fork = min((record.header["first_step"] for record in records), default=0)
             for other, series in index.items():
-                if other != run and any(format.fit_of(tag) in resumed for tag in series):
+                if other != run and any(events.fit_of(tag) in resumed for tag in series):
                     found |= (earlier := self._read(context, experiment, index, other, known))
                     records += [r for tag in earlier.values() for r in tag.records if _led_to(r, resumed, fork)]
             if last is None or found.keys() != known.keys() or any(found[key] is not known[key] for key in found):
@@ -86,7 +87,7 @@ class Store:
                 context,
                 experiment_id=experiment,
                 plugin_name=tags.PLUGIN,
-                downsample=format.RECORDS_PER_TAG,
+                downsample=events.RECORDS_PER_TAG,
                 run_tag_filter=RunTagFilter(runs=[run], tags=stale),
             )
             found |= {(run, tag): _decode(points, stamps[tag]) for tag, points in data.get(run, {}).items()}
@@ -102,8 +103,8 @@ def _decode(points: list[Any], stamp: tuple[float, float]) -> _Tag:
     tag = _Tag(stamp, [], 0, 0)
     for point in points:
         try:
-            tag.records.append(format.decode(point.numpy.item()))
-        except format.NewerFormatError:
+            tag.records.append(events.decode(point.numpy.item()))
+        except events.NewerFormatError:
             tag.newer += 1
         except Exception:  # Whatever is wrong with one record, the others still show.
             tag.damaged += 1
@@ -112,6 +113,6 @@ def _decode(points: list[Any], stamp: tuple[float, float]) -> _Tag:
 
 def _notice(found: list[_Tag]) -> str:
     if newer := sum(tag.newer for tag in found):
-        return f"Left out {prose.count(newer, 'record')} from a later release. Upgrade lightning-nanguard."
+        return f"Left out {wording.count(newer, 'record')} from a later release. Upgrade lightning-nanguard."
     damaged = sum(tag.damaged for tag in found)
-    return f"Left out {prose.count(damaged, 'damaged record')}." if damaged else ""
+    return f"Left out {wording.count(damaged, 'damaged record')}." if damaged else ""

@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nanguard import prose
-from lightning_nanguard.dashboard import format
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import events
 from lightning_nanguard.dashboard.history import Heat, History
 
 _RECENT_STEPS = 5
 _MARKS = {
-    "overflow": format.OVERFLOW,
-    "fault": format.FAULT,
-    "spike": format.SPIKE,
-    "rollback": format.ROLLBACK,
-    "halt": format.HALT,
+    "overflow": events.OVERFLOW,
+    "fault": events.FAULT,
+    "spike": events.SPIKE,
+    "rollback": events.ROLLBACK,
+    "halt": events.HALT,
 }
 
 
 def verdict(history: History) -> dict[str, str]:
     """Whether the run is healthy and, if not, since when."""
     steps, bits = history.marks.T
-    trouble = np.unique(steps[bits != format.OVERFLOW])
-    halts, totals = steps[bits & format.HALT != 0], history.totals
+    trouble = np.unique(steps[bits != events.OVERFLOW])
+    halts, totals = steps[bits & events.HALT != 0], history.totals
     if not totals:
         return {"level": "good", "title": "Layer values only", "totals": "add NanGuardCallback for a verdict"}
     if history.status == "halted":
@@ -35,16 +35,16 @@ def verdict(history: History) -> dict[str, str]:
     elif history.last - trouble[-1] < _RECENT_STEPS:
         gaps = np.flatnonzero(np.diff(trouble) > _RECENT_STEPS)
         level, title = "bad", f"In trouble since step {trouble[gaps[-1] + 1 if len(gaps) else 0]:,}"
-    elif (bits[steps == trouble[-1]] == format.SPIKE).all():
+    elif (bits[steps == trouble[-1]] == events.SPIKE).all():
         level, title = "fair", f"Climbed by orders of magnitude at step {trouble[-1]:,}"
     else:
         level, title = "fair", f"Recovered; last trouble at step {trouble[-1]:,}"
     counts = [
-        prose.count(totals["steps"], "step"),
+        wording.count(totals["steps"], "step"),
         f"{totals['skipped_steps']:,} skipped",
-        prose.count(totals["faults"], "fault"),
-        prose.count(totals["overflows"], "routine overflow"),
-        prose.count(totals["rollbacks"], "rollback"),
+        wording.count(totals["faults"], "fault"),
+        wording.count(totals["overflows"], "routine overflow"),
+        wording.count(totals["rollbacks"], "rollback"),
     ]
     if history.status == "failed":
         counts.append("ended by an exception")
@@ -78,7 +78,7 @@ def _heat(history: History, channel: str, edges: np.ndarray) -> dict[str, Any] |
         return None
     cells = _cells(history.heat[channel], edges, lowest_is_worst=channel.endswith("headroom"))
     if channel == "grad_norm":
-        cells[(cells == 0) & (_cells(history.heat["nonfinite"], edges) > 1)] = format.NOT_FINITE
+        cells[(cells == 0) & (_cells(history.heat["nonfinite"], edges) > 1)] = events.NOT_FINITE
     return {
         "channel": channel,
         "names": history.heat[channel].names,

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lightning_nanguard import prose
-from lightning_nanguard.capture import MicroBatch
-from lightning_nanguard.console import Console
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.history import Ledger
+from lightning_nanguard.core.records import Cause, Reading
 from lightning_nanguard.diagnosis import findings
 from lightning_nanguard.diagnosis.investigation import Investigation, reason
-from lightning_nanguard.diagnosis.replayer import Failure, Replayer
-from lightning_nanguard.diagnosis.watchdog import Interruption, NeedsCollective
-from lightning_nanguard.distributed import Ranks
-from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.records import Cause, Reading
+from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer
+from lightning_nanguard.runtime.capture import MicroBatch
+from lightning_nanguard.runtime.ranks import Ranks
 
 _EDITED = "the step edited its batch in place, so the replay saw the edited one; batches are copied from now on"
 _UNSEEN = "the gradients did not come from `self.manual_backward`, which is what a replay watches"
@@ -59,13 +59,13 @@ class Inquiry:
     def unknown(self, why: str) -> Cause:
         reading = self.reading
         if reading.bad_loss:
-            what = f"the loss is {prose.number(reading.loss)}"
+            what = f"the loss is {wording.number(reading.loss)}"
         else:
             what = f"buffer `{reading.buffers[0]}` is not finite" if reading.buffers else "a gradient is not finite"
         facts = [
-            ("Batch", f"non-finite values in {prose.listing(self.fields)}" if self.fields else ""),
+            ("Batch", f"non-finite values in {wording.listing(self.fields)}" if self.fields else ""),
             ("Weights", self.growth),
-            ("Rank", prose.listing(reading.ranks, 8) if self.ranks.size > 1 else ""),
+            ("Rank", wording.listing(reading.ranks, 8) if self.ranks.size > 1 else ""),
         ]
         return findings.unknown(what, why, facts, next(iter(reading.ranks), 0 if self.ranks.size == 1 else None))
 

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard import compat, prose
-from lightning_nanguard.capture import MicroBatch
-from lightning_nanguard.diagnosis import advice, findings, values
-from lightning_nanguard.diagnosis.calls import is_pointwise, op_name
-from lightning_nanguard.diagnosis.origins import Origin
-from lightning_nanguard.diagnosis.overflow import Fp32Search
-from lightning_nanguard.diagnosis.provenance import Tracer
-from lightning_nanguard.diagnosis.replayer import Failure, Replayer, Variation
-from lightning_nanguard.diagnosis.rows import RowSearch
-from lightning_nanguard.diagnosis.watchdog import Interruption, OutOfTime, Watchdog
-from lightning_nanguard.records import Cause
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.records import Cause
+from lightning_nanguard.diagnosis import advice, findings
+from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
+from lightning_nanguard.diagnosis.experiments.rows import RowSearch
+from lightning_nanguard.diagnosis.replay.mode import Interruption, OutOfTime, Watchdog
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
+from lightning_nanguard.diagnosis.trace import values
+from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
+from lightning_nanguard.diagnosis.trace.origins import Origin
+from lightning_nanguard.diagnosis.trace.tracer import Tracer
+from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime.capture import MicroBatch
 
 
 def reason(error: BaseException) -> str:
@@ -27,7 +29,7 @@ def reason(error: BaseException) -> str:
         return "it needs the other ranks"
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return "it ran out of memory"
-    return f"it raised {prose.error_summary(error)}"
+    return f"it raised {wording.error_summary(error)}"
 
 
 class _Seen(Interruption):
@@ -112,7 +114,7 @@ class Investigation:
         if cause.phase != "state" and (experiment or rows.rows):
             cause = replace(cause, rows=rows.rows)
             facts.append(("Rows", str(rows)))
-        return replace(cause, evidence=prose.evidence(headline, [*facts, *more, *notes]))
+        return replace(cause, evidence=wording.evidence(headline, [*facts, *more, *notes]))
 
     def _read_inputs(self, origin: Origin) -> str:
         reader = _InputReader(self._deadline, origin)

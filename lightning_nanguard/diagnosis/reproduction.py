@@ -13,15 +13,17 @@ import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
-from lightning_nanguard import compat, files, folders, precision, prose, shadow, state, tensors
-from lightning_nanguard.capture import MicroBatch
+from lightning_nanguard.core import files, wording
+from lightning_nanguard.core.formats import incidents
+from lightning_nanguard.core.records import Cause
 from lightning_nanguard.diagnosis import findings
 from lightning_nanguard.diagnosis.investigation import Investigation, reason
-from lightning_nanguard.diagnosis.packing import pack, unpack
-from lightning_nanguard.diagnosis.replayer import Replayer
-from lightning_nanguard.diagnosis.watchdog import Interruption
-from lightning_nanguard.records import Cause
-from lightning_nanguard.rngs import RngState
+from lightning_nanguard.diagnosis.replay.mode import Interruption
+from lightning_nanguard.diagnosis.replay.packing import pack, unpack
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
+from lightning_nanguard.runtime import compat, precision, shadow, state, tensors
+from lightning_nanguard.runtime.capture import MicroBatch
+from lightning_nanguard.runtime.rngs import RngState
 
 FORMAT = "nanguard-reproduction"
 VERSION = 1
@@ -75,8 +77,8 @@ def save(path: str, step: dict[str, Any], model: nn.Module) -> None:
 
 
 def _load(folder: str) -> dict[str, Any]:
-    phase = folders.read(folder).cause.phase
-    path = files.join(folder, folders.REPRODUCTION)
+    phase = incidents.read(folder).cause.phase
+    path = files.join(folder, incidents.REPRODUCTION)
     if not files.exists(path):
         raise ValueError(
             f"{folder} holds no reproduction (its phase is {phase}). Only the first `save_reproductions` faults keep"
@@ -87,7 +89,7 @@ def _load(folder: str) -> dict[str, Any]:
             saved: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ValueError(f"{path} is cut short, or was not written by NanGuard ({type(error).__name__})") from None
-    folders.check_format(saved, FORMAT, VERSION, path)
+    incidents.check_format(saved, FORMAT, VERSION, path)
     return saved
 
 
@@ -113,7 +115,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
             forward_context = partial(_precision, saved["autocast"], saved["default_dtype"], module.device)
             loss_factor, rank = float(saved["loss_factor"]), int(saved["rank"])
         except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"the reproduction in {folder} is damaged ({prose.error_summary(error)})") from None
+            raise ValueError(f"the reproduction in {folder} is damaged ({wording.error_summary(error)})") from None
         trainer = stack.enter_context(_idle_trainer(module))
         replayer = Replayer(trainer, forward_context=forward_context, rewind=shadow.do_nothing, loss_factor=loss_factor)
         investigation = Investigation(replayer, micro_batch, math.inf, rank)
@@ -129,7 +131,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
     )
     return Cause(
         phase="unknown",
-        evidence=prose.evidence("the step is finite: its loss, buffers and gradients all are.", caution),
+        evidence=wording.evidence("the step is finite: its loss, buffers and gradients all are.", caution),
     )
 
 
@@ -146,7 +148,7 @@ def _put_state(saved: dict[str, Any], module: nn.Module, stack: ExitStack) -> No
     shapes = {name: weight.shape for name, weight in weights.items()}
     if misfits := [name for name, weight in saved["weights"].items() if shapes.get(name) != weight.shape]:
         raise ValueError(
-            f"the module does not fit the saved weights: it lacks, or has another shape for, {prose.listing(misfits)}"
+            f"the module does not fit the saved weights: it lacks, or has another shape for, {wording.listing(misfits)}"
         )
     values = saved["weights"] | saved["buffers"]
     for name, tensor in (weights | _plain(state.buffers(module))).items():

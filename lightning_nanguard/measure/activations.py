@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_nanguard import batches, compat, state, tensors
 from lightning_nanguard.measure.scan import to_host
+from lightning_nanguard.runtime import batches, compat, state, tensors
 
 FIELDS = ("peak", "nonfinite", "underflow", "headroom")
 

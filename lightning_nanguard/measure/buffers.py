@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanguard import tensors
 from lightning_nanguard.measure.scan import Scan, Squares
-from lightning_nanguard.state import StepState
+from lightning_nanguard.runtime import tensors
+from lightning_nanguard.runtime.state import StepState
 
 
 def _badness(squares: Any) -> Any:

@@ -3,9 +3,9 @@
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_nanguard import batches, compat, state, tensors
-from lightning_nanguard.distributed import Ranks
-from lightning_nanguard.records import Ruin
+from lightning_nanguard.core.records import Ruin
+from lightning_nanguard.runtime import batches, compat, state, tensors
+from lightning_nanguard.runtime.ranks import Ranks
 
 
 class Health:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard import compat, tensors
+from lightning_nanguard.runtime import compat, tensors
 
 Squares: TypeAlias = list[float] | Tensor
 """A list if it was computed on the host, or a tensor that may still be on its way."""

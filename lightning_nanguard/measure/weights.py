@@ -5,9 +5,10 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from lightning_nanguard import prose, tensors
-from lightning_nanguard.distributed import Ranks
+from lightning_nanguard.core import wording
 from lightning_nanguard.measure.scan import Scan, Squares, to_host
+from lightning_nanguard.runtime import tensors
+from lightning_nanguard.runtime.ranks import Ranks
 
 _LEAST_STEPS_BETWEEN = 50
 _MOST_STEPS_BETWEEN = 250
@@ -41,5 +42,5 @@ class WeightNorms:
         now = sum(squares) ** 0.5
         for step, then in reversed(self._totals):
             if now > _SUDDEN_GROWTH * max(then, 1):
-                return f"their norm went from {prose.number(then)} at step {step:,} to {prose.number(now)}"
+                return f"their norm went from {wording.number(then)} at step {step:,} to {wording.number(now)}"
         return ""

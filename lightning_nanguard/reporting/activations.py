@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from lightning_nanguard import prose, tensors
-from lightning_nanguard.dashboard import format
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import events
 from lightning_nanguard.measure.activations import Sample
 from lightning_nanguard.reporting.timeline import Records
+from lightning_nanguard.runtime import tensors
 
 _HEADINGS = ("max", "non-finite", "underflow", "headroom")
 
@@ -16,13 +17,13 @@ def _cells(peak: float, nonfinite: float, underflow: float, headroom: float) -> 
     if math.isnan(peak):
         return ["-"] * len(_HEADINGS)
     shares = [f"{100 * share:.3g}%" for share in (nonfinite, underflow)]
-    return [prose.number(peak), *shares, "-" if math.isinf(headroom) else f"{prose.number(headroom)}x"]
+    return [wording.number(peak), *shares, "-" if math.isinf(headroom) else f"{wording.number(headroom)}x"]
 
 
 def table(sample: Sample) -> str:
     rows = [["module", "dtype", f"output {_HEADINGS[0]}", *_HEADINGS[1:], f"gradient {_HEADINGS[0]}", *_HEADINGS[1:]]]
     for name, dtype, (output, gradient) in zip(sample.modules, sample.dtypes, sample.values.tolist(), strict=True):
-        rows.append([prose.printable(name), tensors.DTYPE_NAMES[dtype], *_cells(*output), *_cells(*gradient)])
+        rows.append([wording.printable(name), tensors.DTYPE_NAMES[dtype], *_cells(*output), *_cells(*gradient)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
     return "\n".join([f"Layer values at step {sample.step:,}", *lines])
@@ -38,5 +39,5 @@ class SampleWriter:
         header = {"kind": "layers", "step": sample.step} | ({} if described == self._described else described)
         self._described = described
         self._records.write(
-            header, {"layers": format.to_codes(np.reshape(sample.values, (-1, len(format.LAYER_CHANNELS))))}
+            header, {"layers": events.to_codes(np.reshape(sample.values, (-1, len(events.LAYER_CHANNELS))))}
         )

@@ -6,13 +6,15 @@ import time
 
 from lightning.pytorch import Trainer
 
-from lightning_nanguard import compat, files, folders, prose, tags
-from lightning_nanguard.console import Console
-from lightning_nanguard.distributed import Ranks
-from lightning_nanguard.ledger import Ledger
-from lightning_nanguard.records import ACTIONS, Action, Incident
-from lightning_nanguard.reporting.loggers import Loggers
+from lightning_nanguard.core import files, tags, wording
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.formats import incidents
+from lightning_nanguard.core.history import Ledger
+from lightning_nanguard.core.records import ACTIONS, Action, Incident
+from lightning_nanguard.integration.loggers import Loggers
 from lightning_nanguard.reporting.timeline import Timeline
+from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime.ranks import Ranks
 
 _FULL_REPORTS = 10
 
@@ -45,11 +47,11 @@ class Incidents:
         path = None
         if self._ranks.rank == 0:
             with self._console.attempt(f"write to {self.dirpath}"):
-                incident.path = files.join(self.dirpath, folders.name(incident))
+                incident.path = files.join(self.dirpath, incidents.name(incident))
                 with files.whole(incident.path) as partial:
                     if reproduction is not None:
-                        files.rename(reproduction, files.join(partial, folders.REPRODUCTION))
-                    folders.write(partial, incident)
+                        files.rename(reproduction, files.join(partial, incidents.REPRODUCTION))
+                    incidents.write(partial, incident)
                 path = incident.path
             if dropped is not None:
                 self._discard(dropped)
@@ -58,14 +60,14 @@ class Incidents:
         if self._opened <= _FULL_REPORTS or incident.action == "rollback":
             self._say(incident, str(incident))
         else:
-            self._say(incident, f"NanGuard: {prose.headline(incident.cause)} See {incident.path}")
+            self._say(incident, f"NanGuard: {wording.headline(incident.cause)} See {incident.path}")
 
     def _discard(self, incident: Incident) -> None:
         self._unsaved.pop(incident._id, None)
         with self._console.attempt("remove an old incident"):
             # A folder from before a resume, or one with a reproduction, is not this fit's to remove.
-            ours = incident.path == files.join(self.dirpath, folders.name(incident))
-            if incident.path and ours and not files.exists(files.join(incident.path, folders.REPRODUCTION)):
+            ours = incident.path == files.join(self.dirpath, incidents.name(incident))
+            if incident.path and ours and not files.exists(files.join(incident.path, incidents.REPRODUCTION)):
                 files.remove(incident.path)
 
     def repeat(self, incident: Incident, action: Action, outcome: str, step: int) -> bool:
@@ -79,7 +81,7 @@ class Incidents:
         if news:
             self._say(incident, f"NanGuard: step {step:,}: {outcome}", action)
         elif str(incident.count).rstrip("0") == "1":
-            self._say(incident, f"NanGuard: {incident.count:,} times so far: {prose.headline(incident.cause)}")
+            self._say(incident, f"NanGuard: {incident.count:,} times so far: {wording.headline(incident.cause)}")
         else:
             if self._timeline:
                 self._timeline.add_incident(incident)
@@ -89,10 +91,10 @@ class Incidents:
 
     def _say(self, incident: Incident, text: str, action: Action | None = None) -> None:
         if (action or incident.action) != "halt":  # The exception carries the report.
-            self._console.say(prose.printable(text), logging.WARNING)
+            self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident, step: int) -> None:
-        self._loggers.text(tags.INCIDENT_TEXT + folders.name(incident), prose.markdown(incident), step)
+        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.markdown(incident), step)
         if self._timeline:
             self._timeline.add_incident(incident)
 
@@ -102,5 +104,5 @@ class Incidents:
             self._show(incident, step)
             if self._ranks.rank == 0 and incident.path is not None:
                 with self._console.attempt(f"write to {self.dirpath}"):
-                    folders.write(incident.path, incident)
+                    incidents.write(incident.path, incident)
         self._unsaved.clear()

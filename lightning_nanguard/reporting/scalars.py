@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lightning_nanguard import tags
-from lightning_nanguard.records import Reading
-from lightning_nanguard.reporting.loggers import Loggers
+from lightning_nanguard.core import tags
+from lightning_nanguard.core.records import Reading
+from lightning_nanguard.integration.loggers import Loggers
 
 _MAX_BLOCKS = 32
 _MAX_NONFINITE_TAGS = 32

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nanguard import prose
-from lightning_nanguard.dashboard import format
-from lightning_nanguard.records import Incident, Reading, Verdict
-from lightning_nanguard.reporting.loggers import Loggers
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.core.records import Incident, Reading, Verdict
+from lightning_nanguard.integration.loggers import Loggers
 
 _FLUSH_SECONDS = 15
 _LONGEST_WAIT_SECONDS = 120
 _FLUSH_STEPS = 4096
 _COLUMNS_PER_WIDTH = 256
 _WIDEST_COLUMN = 128
-_MARKS = {Verdict.OVERFLOW: format.OVERFLOW, Verdict.FAULT: format.FAULT}
+_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT}
 
 
 def column_width(steps_so_far: int) -> int:
@@ -39,9 +39,9 @@ class Records:
         self._header["first_step"] = step
 
     def write(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        data = format.encode(format.Record(self._header | header | {"number": self._count}, arrays))
+        data = events.encode(events.Record(self._header | header | {"number": self._count}, arrays))
         # The record's number serves as its step, because TensorBoard drops values whose step does not rise.
-        self._loggers.record(format.tag(str(self._header["fit"]), self._count), data, self._count)
+        self._loggers.record(events.tag(str(self._header["fit"]), self._count), data, self._count)
         self._count += 1
 
 
@@ -112,10 +112,10 @@ class Timeline:
             "steps": np.array(steps, np.int64),
             "loss_and_scale": points.reshape(-1, 2),
             "columns": np.array([(steps[start], steps[stop - 1]) for start, stop in spans], np.int64).reshape(-1, 2),
-            "grad_norm": format.to_codes(np.fmax.reduceat(norms, starts) if starts else norms),
-            "nonfinite": format.to_codes(np.fmax.reduceat(nonfinite, starts) if starts else nonfinite),
+            "grad_norm": events.to_codes(np.fmax.reduceat(norms, starts) if starts else norms),
+            "nonfinite": events.to_codes(np.fmax.reduceat(nonfinite, starts) if starts else nonfinite),
             "weight_steps": np.array([step for step, _ in weighed], np.int64),
-            "weight_norm": format.to_codes(np.sqrt(self._matrix([squares for _, squares in weighed]))),
+            "weight_norm": events.to_codes(np.sqrt(self._matrix([squares for _, squares in weighed]))),
         }
         self._parts.append(part)
 
@@ -139,6 +139,6 @@ def _summary(incident: Incident) -> dict[str, Any]:
         "action": incident.action,
         "count": incident.count,
         "phase": incident.cause.phase,
-        "title": prose.headline(incident.cause),
+        "title": wording.headline(incident.cause),
         "report": str(incident),
     }

@@ -1,0 +1,1 @@
+"""Configuration, records, decisions, stored formats and wording. Nothing here imports torch."""

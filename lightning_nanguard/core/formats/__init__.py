@@ -1,0 +1,1 @@
+"""What is stored: callback state, incident folders and the tab's records."""

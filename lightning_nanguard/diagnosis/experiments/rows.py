@@ -1,0 +1,87 @@
+"""Finds the guilty rows of a batch by experiment."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.runtime import batches
+
+_GUESSES_TRIED = 3
+_TILED_REPLAYS = 24
+_ROWS_TRIED_SINGLY = 8
+
+
+def _rearranged(batch: Any, order: Sequence[int]) -> Any:
+    def pick(tensor: Tensor) -> Tensor:
+        sizes = list(tensor.shape[:2])  # In a time-first tensor the rows come second.
+        return tensor[(slice(None),) * sizes.index(len(order)) + (list(order),)] if len(order) in sizes else tensor
+
+    return batches.map_tensors(batch, pick)
+
+
+class RowSearch:
+    """Every experiment keeps the batch's shape, and with it the random draws."""
+
+    def __init__(self, batch: Any, guesses: Sequence[tuple[bool, tuple[int, ...]]]) -> None:
+        self._batch = batch
+        self._length = batches.length(batch) or 0
+        self._guesses = list(dict.fromkeys(rows for _, rows in sorted(guesses, key=lambda guess: not guess[0])))
+        self.rows = next((rows for plain, rows in guesses if plain), None)
+        self.confirmed = False
+        self._verdict = "read off the non-finite values, not confirmed"
+        self._all_fail = False
+
+    @property
+    def are_few(self) -> bool:
+        """Whether a small part of the batch is shown to be the cause."""
+        return self.confirmed and len(self.rows or ()) <= max(1, self._length // 4)
+
+    def run(self, fails: Callable[[Any], bool]) -> None:
+        if self._length == 1:
+            self.rows, self._verdict = (0,), "the only one"
+        if self._length <= 1:
+            return
+        tried = sorted(self._guesses[:_GUESSES_TRIED], key=len)  # A wrong guess may hold the right rows among others.
+        if any(self._confirm(rows, fails) for rows in tried):
+            return
+        if self.rows:
+            self._verdict = "not confirmed: a good row there fails too, so position or chance may be to blame"
+        tiled = self._tile(fails)
+        if tiled and len(tiled) == self._length:
+            self._all_fail = True
+        elif tiled and (tiled in tried or not self._confirm(tiled, fails)) and not self.rows:
+            self.rows, self._verdict = tiled, "each fails alone, but so does the batch without them"
+
+    def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
+        good = min(set(range(self._length)) - set(rows))
+        if not fails(_rearranged(self._batch, [good if row in rows else row for row in range(self._length)])):
+            self.rows, self.confirmed = rows, True
+            self._verdict = "confirmed: with a good row there the step is finite"
+        return self.confirmed
+
+    def _tile(self, fails: Callable[[Any], bool]) -> tuple[int, ...] | None:
+        """The rows that fail when they fill the batch, found by halving. `None` if there are too many to find."""
+        everything = range(self._length)
+        waiting = [everything[row : row + 1] for row in everything]
+        if self._length > _ROWS_TRIED_SINGLY:
+            waiting = [everything[: self._length // 2], everything[self._length // 2 :]]
+        guilty = []
+        for _ in range(_TILED_REPLAYS):
+            if not waiting:
+                break
+            group = waiting.pop(0)
+            if fails(_rearranged(self._batch, [group[row % len(group)] for row in everything])):
+                if len(group) == 1:
+                    guilty.append(group[0])
+                else:
+                    waiting += [group[: len(group) // 2], group[len(group) // 2 :]]
+                    if len(waiting) > _ROWS_TRIED_SINGLY:
+                        break
+        return None if waiting else tuple(sorted(guilty))
+
+    def __str__(self) -> str:
+        if self.rows is None:
+            return "every row fails, also on its own" if self._all_fail else "no single row was found to blame"
+        return f"{wording.listing(self.rows, 10)} of {self._length:,} ({self._verdict})"

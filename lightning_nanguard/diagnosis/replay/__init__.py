@@ -1,0 +1,1 @@
+"""Running a step again without leaving a trace."""

@@ -1,0 +1,175 @@
+"""Lets a training step run again without leaving a trace."""
+
+import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor, nn
+
+from lightning_nanguard.diagnosis.trace import sites
+from lightning_nanguard.runtime import compat, shadow, state, tensors
+from lightning_nanguard.runtime.rngs import Rngs
+
+_replaying = ContextVar("replaying", default=False)
+_DEPTH = 4
+_ITEMS_FOLLOWED = 1000
+_ARRAY_BYTES = 1_000_000
+
+
+def is_replaying() -> bool:
+    """Whether the current call of ``training_step`` is the guard's replay of a faulty step.
+
+    The guard undoes what a replay does to the model, its metrics and the RNGs. Use this to shield anything else::
+
+        if not is_replaying():
+            database.mark_seen(batch["id"])
+    """
+    return _replaying.get()
+
+
+class Holdings:
+    """What a model's modules hold: attributes, the containers among them, and the tensors in those.
+
+    Containers are copied shallowly at once. A tensor is copied only when an op is about to write to it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        for prefix, module in state.named_modules(model):
+            if not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
+                self._keep_attributes(module, prefix, _DEPTH)
+        self._by_storage: dict[int, list[Tensor]] = {}
+        for tensor in self.tensors.values():
+            if (storage := storage_of(tensor)) is not None:
+                self._by_storage.setdefault(storage, []).append(tensor)
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def _keep_attributes(self, owner: object, prefix: str, depth: int) -> None:
+        attributes = vars(owner)
+        self._containers[id(attributes)] = (attributes, attributes.copy())
+        for key, value in attributes.items():
+            if key not in ("_trainer", "_modules"):
+                self._keep(value, f"{prefix}.{key}".lstrip("."), depth)
+
+    def _keep(self, value: Any, name: str, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self.tensors[name] = value
+        elif depth == 0 or id(value) in self._containers:
+            return
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                self._containers[id(value)] = (value, dict(value) if isinstance(value, dict) else list(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in islice(items, None if isinstance(value, dict) else _ITEMS_FOLLOWED):
+                self._keep(item, f"{name}[{key!r}]", depth - 1)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.nbytes <= _ARRAY_BYTES:
+                self._containers[id(value)] = (value, value.copy())
+        elif _is_plain_object(value) and id(vars(value)) not in self._containers:
+            self._keep_attributes(value, name, depth - 1)
+
+    def with_nan(self) -> list[Tensor]:
+        bad = (self.tensors[name] for name in tensors.find_nonfinite(self.tensors))
+        return [tensor for tensor in bad if tensor.layout is torch.strided and tensor.isnan().any()]
+
+    def before_write(self, tensor: Tensor) -> None:
+        for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
+            self._overwritten.append((held, compat.local(held).detach().clone()))
+
+    def restore(self) -> None:
+        for tensor, saved in reversed(self._overwritten):
+            state.overwrite(tensor, saved)
+        for container, saved in self._containers.values():
+            if isinstance(container, np.ndarray):
+                container[...] = saved
+            elif not _is_unchanged(container, saved):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def _is_unchanged(container: Any, saved: Any) -> bool:
+    now, before = (container.values(), saved.values()) if isinstance(container, dict) else (container, saved)
+    same_keys = not isinstance(container, dict) or list(container) == list(saved)
+    return same_keys and list(map(id, now)) == list(map(id, before))
+
+
+def _is_plain_object(value: Any) -> bool:
+    """An instance of one of the user's own classes. A library's object may belong to another thread."""
+    if isinstance(value, nn.Module | type) or not hasattr(value, "__dict__") or inspect.isroutine(value):
+        return False
+    file = getattr(inspect.getmodule(type(value)), "__file__", None)
+    is_users = type(value).__module__ == "__main__" or (file is not None and sites.owner(file) == "user")
+    return is_users or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """What identifies a tensor's memory, which its views share. Sparse tensors and wrappers have none."""
+    try:
+        return compat.storage_id(compat.local(tensor))
+    except (RuntimeError, ValueError):
+        return None
+
+
+@contextmanager
+def isolated(trainer: Trainer, rngs: Rngs) -> Iterator[Holdings]:
+    """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
+    model = trainer.lightning_module
+    with ExitStack() as stack:
+        stack.callback(_replaying.reset, _replaying.set(True))
+        stack.callback(rngs.set, rngs.get())
+        # Batch normalization writes to its statistics without the dispatcher knowing.
+        buffers = state.Entries([(table, key) for _, table, key in state.named_buffers(model)])
+        buffers.capture()
+        stack.callback(buffers.restore)
+        holdings = Holdings(model)
+        stack.callback(holdings.restore)
+        for weight in state.named_weights(trainer).values():
+            stack.callback(_put_back, weight, weight.grad, weight.requires_grad)
+            weight.grad = None
+        _silence(trainer, stack)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Nodes are numbered per thread.
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(torch.enable_grad())
+        yield holdings
+
+
+def _put_back(weight: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
+    weight.requires_grad_(requires_grad)
+    if weight.grad is not gradient:
+        weight.grad = gradient
+
+
+def _silence(trainer: Trainer, stack: ExitStack) -> None:
+    """Cut the step off from the loggers, optimizers and schedulers."""
+    for module in trainer.lightning_module.modules():
+        if compat.is_a(module, "LightningModule"):
+            stack.enter_context(shadow.replaced(module, "log", shadow.do_nothing))
+            stack.enter_context(shadow.replaced(module, "print", shadow.do_nothing))
+    stack.callback(setattr, trainer, "loggers", trainer.loggers)
+    trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+    stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
+    stack.enter_context(shadow.replaced(trainer, "save_checkpoint", shadow.do_nothing))
+
+    def only_closure(*args: Any, closure: Any = None, **kwargs: Any) -> Any:
+        closure = closure or next((argument for argument in args[-1:] if callable(argument)), shadow.do_nothing)
+        return closure()
+
+    stack.enter_context(shadow.replaced(trainer.strategy, "optimizer_step", only_closure))
+    for optimizer in trainer.optimizers:
+        stack.enter_context(shadow.replaced(optimizer, "step", only_closure))
+        for group in optimizer.param_groups:
+            stack.callback(group.update, group.copy())
+    for config in trainer.lr_scheduler_configs:
+        stack.enter_context(shadow.replaced(config.scheduler, "step", shadow.do_nothing))

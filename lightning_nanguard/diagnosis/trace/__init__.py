@@ -1,0 +1,1 @@
+"""Following non-finite values through a replay, from their origin."""

@@ -1,0 +1,86 @@
+"""Which module and source line an op was called from."""
+
+import functools
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from types import FrameType
+from typing import Literal
+
+import torch
+from torch import nn
+
+from lightning_nanguard.runtime import state
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_BOUNDARY = os.path.join(_PACKAGE, "diagnosis", "replay", "replayer.py")
+_DEMO = os.path.join(_PACKAGE, "demo")
+_FUNCTION_APPLY = torch.autograd.function.__file__
+_FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
+
+Line = tuple[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    module: str
+    line: Line | None
+    """The innermost frame outside torch, Lightning and this package."""
+    user_line: Line | None
+    """The innermost frame that is in no installed library."""
+    function_line: Line | None
+    """Inside a custom autograd Function: the line that applied it."""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.line[0])}:{self.line[1]}" if self.line else self.module or "training_step"
+
+
+@functools.cache
+def owner(file: str) -> Literal["framework", "library", "user"]:
+    homes = [sys.modules[name].__path__[0] + os.sep for name in _FRAMEWORKS if name in sys.modules]
+    if file.startswith(_DEMO):
+        return "user"
+    if file.startswith((_PACKAGE, *homes, "<frozen", "<eval_with_key")):
+        return "framework"
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return "library"
+    return "framework" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
+
+
+def _is_function_forward(frame: FrameType) -> bool:
+    """Newer versions of torch apply an autograd Function from C++, which leaves no frame of its own."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_argcount or code.co_varnames[0] == "self":
+        return False
+    home = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    has_context = isinstance(frame.f_locals.get(code.co_varnames[0]), torch.autograd.function.FunctionCtx)
+    return has_context or (isinstance(home, type) and issubclass(home, torch.autograd.Function))
+
+
+class Sites:
+    """Reads the Python stack, which needs no hooks and also sees into a checkpoint's recomputation."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {id(module): name for name, module in state.named_modules(model)}
+
+    def here(self) -> Site:
+        module = line = user_line = function_line = None
+        in_function = False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (code := frame.f_code).co_filename != _BOUNDARY:
+            if module is None and code.co_argcount and code.co_varnames[0] == "self":
+                module = self._names.get(id(frame.f_locals.get("self")))
+            kind = owner(code.co_filename)
+            if kind != "framework":
+                position = (code.co_filename, frame.f_lineno)
+                line = line or position
+                if kind == "user":
+                    user_line = user_line or position
+                if in_function:
+                    function_line = function_line or position
+                in_function = in_function or _is_function_forward(frame)
+            elif code.co_filename == _FUNCTION_APPLY and code.co_name == "apply":
+                in_function = True
+            frame = frame.f_back
+        return Site(module or "", line, user_line, function_line)

@@ -1,0 +1,1 @@
+"""All that knows Lightning: its loops, checkpoints, loggers and private names, and every patch."""

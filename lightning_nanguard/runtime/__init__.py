@@ -1,0 +1,1 @@
+"""Tensors, batches, random generators and collectives: torch without Lightning."""
