@@ -14,6 +14,7 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/python $(PYTEST)
 
 # It runs on CUDA where there is one. `make bench ARGS="--device cpu"` overrides that.

@@ -18,12 +18,13 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks import common
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.records import Reading, Verdict
-from lightning_nanguard.integration.loggers import Loggers
-from lightning_nanguard.measure.activations import Sample
-from lightning_nanguard.reporting.activations import SampleWriter
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.trouble import Reading, Verdict
+from lightning_nanguard.integration.loggers import LightningLoggers
+from lightning_nanguard.reporting.activations import LayerValuesWriter
 from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline, column_width
+from lightning_nanguard.runtime.layer_values import LayerValues
 
 STEPS = 100_000
 MODULES = [f"model.layers.{layer}.part{part}" for layer in range(100) for part in range(10)]
@@ -32,12 +33,12 @@ NAMES = [f"{module}.{kind}" for module in MODULES for kind in ("weight", "bias")
 
 def write_run():
     trainer, rng = common.make_trainer("cpu"), np.random.default_rng(0)
-    loggers = Loggers(trainer, Console(speaks=True))
-    timeline, layers = Timeline(Records(loggers, "a", [], 0)), SampleWriter(Records(loggers, "b", [], 0))
-    scalars = Scalars(loggers, scale=True, gradients=True, nonfinite_tags=[])
+    loggers = LightningLoggers(trainer, Console(speaks=True))
+    timeline, layers = Timeline(Records(loggers, "a", [], 0)), LayerValuesWriter(Records(loggers, "b", [], 0))
+    scalars = Scalars(loggers, history := RunHistory(), scale=True, gradients=True)
     timeline.set_parameters(NAMES)
     scalars.set_parameters(NAMES)
-    levels, faults, weighed = rng.lognormal(-4, 1.5, len(NAMES)), 0, 0
+    levels, weighed = rng.lognormal(-4, 1.5, len(NAMES)), 0
     for step in range(STEPS):
         reading = Reading(
             Verdict.HEALTHY,
@@ -50,17 +51,17 @@ def write_run():
             reading.weight_squares, weighed = (levels * (9 + rng.random(len(NAMES)))).tolist(), step + 250
         if faulty := rng.random() < 0.01:
             reading.verdict = Verdict.FAULT
-            reading.gradients, faults, weighed = dict.fromkeys(NAMES[: rng.integers(len(NAMES))], 1.0), faults + 1, 0
-        totals = {"steps": step + 1, "faults": faults, "skipped_steps": faults, "overflows": 0, "rollbacks": 0}
+            reading.gradients, weighed = dict.fromkeys(NAMES[: rng.integers(len(NAMES))], 1.0), 0
+        history.count(reading.verdict, skipped=faulty)
         if faulty or step % 50 == 49:
-            scalars.write(step, reading, totals | {"lr_factor": 1})
+            scalars.write(step, reading, lr_factor=1)
         timeline.add(step, reading)
         if step % 200 == 0:
             layers.write(
-                Sample(step, MODULES, [torch.float16] * len(MODULES), rng.lognormal(0, 3, (len(MODULES), 2, 4)))
+                LayerValues(step, MODULES, [torch.float16] * len(MODULES), rng.lognormal(0, 3, (len(MODULES), 2, 4)))
             )
         if (step + 1) % max(16, column_width(step)) == 0 or step == STEPS - 1:
-            timeline.flush(status="running", totals=totals)
+            timeline.flush(status="running", totals=vars(history.stats))
     trainer.logger.finalize("success")
     return Path(trainer.logger.log_dir)
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from benchmarks import common
+from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
 from lightning_nanguard.recovery.snapshot import Snapshot, size_in_bytes
-from lightning_nanguard.runtime.ranks import Ranks
 
 
 def ratio(function, baseline):
@@ -20,7 +20,7 @@ def scanner(trainer, weights):
     """All that a step does with the gradients: find them, scan them and fetch the norms."""
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), Ranks(trainer))
+    gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), LightningLoop(trainer).ranks)
     return lambda: gradients.is_current() and to_host([gradients.scan()])
 
 
@@ -40,9 +40,10 @@ def main():
         each = common.fastest(scanner(trainer, small), 20) / count
         rows.append([f"gradient scan, {count:,} tensors of 256 values", f"{each * 1e6:.2f} µs a tensor"])
 
-    source = torch.randn(size_in_bytes(trainer) // 4, device=device)
+    state = LightningLoop(trainer).state
+    source = torch.randn(size_in_bytes(state) // 4, device=device)
     target, snapshot = torch.zeros(len(source), pin_memory=device == "cuda"), Snapshot()
-    copying = ratio(lambda: snapshot.take(trainer, None), lambda: target.copy_(source))
+    copying = ratio(lambda: snapshot.take(state), lambda: target.copy_(source))
     rows.append([f"a snapshot's copy, {len(source) * 4 / 1e9:.1f} GB", f"{copying:.2f} x one flat copy"])
     common.table(["work", "measured"], rows)
 

@@ -15,16 +15,13 @@ import torch
 
 from benchmarks import common, peers
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
+from lightning_nanguard.integration import internals
+from lightning_nanguard.integration.loop import LightningLoop
+from lightning_nanguard.integration.patching import Patch
+from lightning_nanguard.measure.state_check import StateCheck
 from lightning_nanguard.recovery.snapshot import Snapshot
-from lightning_nanguard.runtime import shadow
 
-HOOKS = [
-    "on_train_batch_start",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-]
+HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
 
 class Clock:
@@ -49,14 +46,17 @@ class Clock:
                 self._switch(was)
 
         for name in names:
-            self.wrappers.enter_context(shadow.wrapped(owner, name, timed))
+            self.wrappers.enter_context(Patch(owner, name, timed))
 
 
 def clocked(kind):
     class Clocked(kind):
         def on_train_start(self, trainer, module):
             self.clock = clock = Clock()
-            stands_around = [(trainer.strategy, ["training_step"]), (trainer.precision_plugin, ["optimizer_step"])]
+            stands_around = [
+                (trainer.strategy, ["training_step", "backward"]),
+                (trainer.precision_plugin, ["optimizer_step", internals.CLIP_GRADIENTS]),
+            ]
             for owner, names in stands_around:
                 clock.wrap(owner, names, running=False)
             super().on_train_start(trainer, module)
@@ -64,9 +64,10 @@ def clocked(kind):
                 clock.wrap(owner, names, running=True)
 
         def on_train_end(self, trainer, module):
-            """Time a snapshot as a long run takes them: a look for ruin, then a copy into reused storage."""
-            snapshot, health = Snapshot(), self._guard._response.health
-            self.snapshot_time = common.fastest(lambda: (health.find(), snapshot.take(trainer, None)), 2)
+            """Time a snapshot as a long run takes them: a check of the state, then a copy into reused storage."""
+            loop, snapshot = LightningLoop(trainer), Snapshot()
+            check = StateCheck(loop.state, loop.ranks)
+            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(loop.state)), 2)
 
     return Clocked()
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
     from lightning_nanguard.core.records import Cause, Incident, TrainingHaltedError
     from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-    from lightning_nanguard.diagnosis.reproduction import replay
+    from lightning_nanguard.integration.reproduce import replay
 
 __all__ = [
     "ActivationMonitor",
@@ -37,7 +37,7 @@ _HOMES = {
     "NanGuardCallback": "callbacks.nan_guard",
     "TrainingHaltedError": "core.records",
     "is_replaying": "diagnosis.replay.sandbox",
-    "replay": "diagnosis.reproduction",
+    "replay": "integration.reproduce",
 }
 
 

@@ -1,185 +1,140 @@
-"""Measuring a step and logging it: all that the monitors do, and the first half of what the guard does."""
+"""Measuring a step, counting it and logging it: all that the monitors do, and part of what the guard does."""
 
-import math
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
 
-import numpy as np
-import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard.core import wording
-from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.history import Ledger
-from lightning_nanguard.core.records import Reading, Verdict
-from lightning_nanguard.integration.loggers import Loggers
-from lightning_nanguard.measure.buffers import Buffers
-from lightning_nanguard.measure.meter import Meter
-from lightning_nanguard.measure.rates import RecentRate
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.trouble import Reading, Verdict
+from lightning_nanguard.measure.buffers import BufferCheck
+from lightning_nanguard.measure.meter import Meter, as_scalar
+from lightning_nanguard.reporting.notices import Notices
 from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
-from lightning_nanguard.runtime import compat, shadow
-from lightning_nanguard.runtime.ranks import Ranks
+from lightning_nanguard.runtime.loop import Loop
+from lightning_nanguard.runtime.micro_batches import MAX_MICRO_BATCHES
+from lightning_nanguard.step import Phase, Step
 
-_RATE_WINDOW = 100
 
-
-class Watch:
-    """Lives for one fit. A step is a batch that ends in an optimizer step, or in several."""
+class StepMonitor:
+    """Lives for one fit, and holds the step that is under way."""
 
     def __init__(
         self,
-        trainer: Trainer,
-        ledger: Ledger,
+        loop: Loop,
+        history: RunHistory,
         *,
         scale: bool = True,
         gradients: bool = True,
         timeline: bool = True,
-        scan_early: bool = True,
-        buffers: Buffers | None = None,
+        policy: Policy | None = None,
+        buffers: BufferCheck | None = None,
     ) -> None:
-        self._trainer = trainer
-        self._logs_scale = scale
-        self.ledger = ledger
-        self.ranks = Ranks(trainer)
-        self.console = Console(trainer.is_global_zero)
-        self.loggers = Loggers(trainer, self.console)
-        self.meter = Meter(trainer, self.ranks, buffers, scan_early)
-        self.reading: Reading | None = None
-        """The worst of the current step's readings."""
-        self.lr_factor: float | None = None
-        self.step = compat.logger_step(trainer)
-        self._scalars = Scalars(self.loggers, scale, gradients, ledger.nonfinite_tags)
+        self._loop, self._history, self._policy = loop, history, policy
+        self._explains_overflows = scale
+        self.step = Step()
+        self.step_number = loop.step_number
+        """Of the step that was counted last, on the loggers' axis."""
+        self.meter = Meter(loop.state, loop.ranks, buffers)
+        self.notices = Notices(history, loop.console)
+        self._scalars = Scalars(loop.loggers, history, scale, gradients)
         self._last: Reading | None = None
-        self._skip_rate = RecentRate(_RATE_WINDOW)
-        self._rated = 0
-        self._weights: object = None
+        self._logged_weights: object = None
 
-        self.fit_id = self.ranks.broadcast(uuid.uuid4().hex[:12])
+        self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
-        if timeline and self.loggers.boards:
-            self.timeline = Timeline(Records(self.loggers, self.fit_id, ledger.lineage, self.step))
-        ledger.lineage.append(self.fit_id)
+        if timeline and loop.loggers.has_tensorboard:
+            self.timeline = Timeline(Records(loop.loggers, self.fit_id, history.lineage, self.step_number))
+        history.lineage.append(self.fit_id)
 
-        self.installed = ExitStack()
-        """Closing it removes what was put in place for this fit."""
-        if self.meter.scaler is not None:
-            self.installed.enter_context(shadow.wrapped(trainer.strategy, "pre_backward", self._take_unscaled_loss))
+    # Measure
 
-    @torch.compiler.disable
-    def _take_unscaled_loss(self, original: Callable[[Tensor], None], loss: Tensor) -> None:
-        """`on_before_backward` gets the loss times the scale, which can overflow, or be 0 when the scale is."""
-        self.meter.take_loss(loss)
-        original(loss)
+    def begin_batch(self) -> None:
+        self.step.phase = Phase.OPEN
 
     def before_backward(self, loss: Tensor) -> None:
-        if self.meter.scaler is None:
-            self.meter.take_loss(loss)
+        self.step.backward_passes += 1
+        self.step.losses.append((self._loop.total_batch_idx, as_scalar(loss)))
 
-    def read(self, optimizer: Optimizer | None) -> Reading:
-        """Measure, and fold the result into the step's `reading`."""
-        reading = self.meter.read(optimizer)
-        if optimizer is not None or reading.verdict is Verdict.FAULT:
-            self.reading = reading if self.reading is None else _merge(self.reading, reading)
+    def after_backward(self) -> None:
+        if not self._loop.automatic:  # The step may clip before it calls the optimizer, and that can hide an Inf.
+            self.step.early_scans = self.meter.scan_early()
+
+    def judge(self, optimizer: Optimizer) -> Reading:
+        """Measure the update that `optimizer` is about to make."""
+        self.step.phase = Phase.JUDGED
+        self.step.add_reading(reading := self._read(optimizer))
         return reading
 
+    def read_losses(self) -> Reading:
+        """Measure the losses and buffers so far, without waiting for an optimizer."""
+        if (reading := self._read(None)).verdict is Verdict.FAULT:
+            self.step.add_reading(reading)
+        return reading
+
+    def _read(self, optimizer: Optimizer | None) -> Reading:
+        step = self.step
+        losses, step.losses = step.losses, []
+        return self.meter.read(self._loop.step_number, losses, optimizer, step.early_scans.pop(id(optimizer), None))
+
+    def end_batch(self) -> bool:
+        """Return whether the step ends with this batch."""
+        step = self.step
+        if step.phase is Phase.JUDGED or not step.backward_passes:
+            return True
+        step.phase = Phase.ACCUMULATING
+        if len(step.losses) >= MAX_MICRO_BATCHES:
+            self.read_losses()
+        return False
+
+    def close_step(self) -> None:
+        self.step = Step()
+
+    # Count
+
     def count(self, reading: Reading, skipped: bool) -> None:
-        ledger = self.ledger
-        self.reading = None
-        self.step = compat.logger_step(self._trainer)
-        ledger.steps += 1
-        ledger.recent_skips.append(skipped)
-        if len(ledger.recent_skips) >= 4 * _RATE_WINDOW:
-            del ledger.recent_skips[:-_RATE_WINDOW]
-        if skipped:
-            ledger.skipped_steps += 1
-        elif reading.verdict is not Verdict.IDLE:
-            ledger.applied += 1
-        if reading.verdict is Verdict.FAULT:
-            ledger.faults += 1
-        elif reading.verdict is Verdict.OVERFLOW:
-            ledger.overflows += 1
-            if self._logs_scale and ledger.is_news("overflow"):
-                self.console.say(self._explain_overflow(reading))
+        self.step_number = self._loop.step_number
+        self._history.count(reading.verdict, skipped)
+        if reading.verdict is Verdict.OVERFLOW and self._explains_overflows:
+            self.notices.overflow(self.step_number, reading)
 
-    def _explain_overflow(self, reading: Reading) -> str:
-        assert reading.scale is not None
-        loss, scale, product = map(wording.number, (reading.loss, reading.scale, reading.loss * reading.scale))
-        return (
-            f"NanGuard: the AMP scaler skipped step {self.step:,}. This is normal, and no bug in your model.\n"
-            f"  The loss, {loss}, is finite. To keep small gradients from vanishing in fp16, the scaler multiplies it"
-            f" by a\n  loss scale before backward: {loss} x {scale} = {product}. At that size a gradient passed fp16's"
-            " limit of 65,504,\n  so the scaler drops the step and lowers the scale. It tries higher ones later, so"
-            " expect this now and then.\n  Further overflows are only counted, in nanguard/overflows."
-        )
+    # Log
 
-    def report(self, reading: Reading) -> None:
+    def log(self, reading: Reading) -> None:
         """Log the step that was just counted."""
         try:
-            self._report(reading)
+            self._log(reading)
         except Exception as error:
-            self.console.failed("log a step", error)
+            self._loop.console.failed("log a step", error)
 
-    def _report(self, reading: Reading) -> None:
-        step, last, self._last = self.step, self._last, reading
-        if self.meter.weights is not self._weights:
+    def _log(self, reading: Reading) -> None:
+        number, last, self._last = self.step_number, self._last, reading
+        if self.meter.weights is not self._logged_weights:
             self._set_parameters()
-        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+        every = self._loop.log_every_n_steps
         unusual = reading.verdict > Verdict.HEALTHY or reading.scale != (last and last.scale)
-        if every and (unusual or (step + 1) % every == 0):
+        if every and (unusual or (number + 1) % every == 0):
             self.write_scalars()
         if self.timeline:
-            self.timeline.add(step, reading)
-            if self.timeline.is_due(step):
+            self.timeline.add(number, reading)
+            if self.timeline.is_due(number):
                 self.flush()
 
     def _set_parameters(self) -> None:
-        if self._weights is not None:
+        if self._logged_weights is not None:
             self.flush()
-        self._weights = weights = self.meter.weights
+        self._logged_weights = weights = self.meter.weights
         self._scalars.set_parameters(list(weights))
         if self.timeline:
             self.timeline.set_parameters(list(weights))
 
     def write_scalars(self) -> None:
-        ledger = self.ledger
-        if not self.loggers or self._last is None:
-            return
-        if unrated := min(ledger.steps - self._rated, len(ledger.recent_skips)):
-            self._skip_rate.update(torch.from_numpy(np.array(ledger.recent_skips[-unrated:])))
-            self._rated = ledger.steps
-        totals = {
-            "skip_rate": self._skip_rate.compute().item(),
-            "skipped_steps": ledger.skipped_steps,
-            "overflows": ledger.overflows,
-            "faults": ledger.faults,
-        }
-        if self.lr_factor is not None:
-            totals |= {"rollbacks": ledger.rollbacks, "lr_factor": self.lr_factor}
-        self._scalars.write(self.step, self._last, totals)
+        if self._loop.loggers and self._last is not None:
+            self._scalars.write(self.step_number, self._last, self._policy.lr_factor if self._policy else None)
 
     def flush(self, status: str = "running") -> None:
         if self.timeline:
-            with self.console.attempt("write the NanGuard tab's data"):
-                self.timeline.flush(status=status, totals=vars(self.ledger.stats))
-
-
-def _merge(first: Reading, second: Reading) -> Reading:
-    """One reading for a batch with several optimizer steps: the first of the worst, with the gradients of both."""
-    worst = second if second.verdict > first.verdict else first
-    if len(first.squares) == len(second.squares):
-        pairs = zip(first.squares, second.squares, strict=True)
-        squares = [max(one / first.unit**2, other / second.unit**2) for one, other in pairs]
-        return replace(
-            worst,
-            grad_norm=math.nan if first.gradients or second.gradients else math.sqrt(sum(squares)),
-            squares=squares,
-            unit=1.0,
-            weight_squares=first.weight_squares,
-            gradients=second.gradients | first.gradients,
-        )
-    return replace(worst, squares=second.squares, weight_squares=second.weight_squares, gradients=second.gradients)
+            with self._loop.console.attempt("write the NanGuard tab's data"):
+                self.timeline.flush(status=status, totals=vars(self._history.stats))

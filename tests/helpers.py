@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_nanguard import NanGuardCallback
-from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime import containers
 
 ROOT = Path(__file__).parent.parent
 BAD_ROW = 2
@@ -183,7 +183,7 @@ def assert_identical(actual, expected):
 
 
 def is_finite(value):
-    return all(tensor.isfinite().all() for _, tensor in batches.named_tensors(value))
+    return all(tensor.isfinite().all() for tensor in containers.tensors_in(value))
 
 
 def line_of(marker, source=Gate):

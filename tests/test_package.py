@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 
 def test_every_public_name_resolves_and_is_documented():
-    assert dir(lightning_nanguard) == sorted(lightning_nanguard._HOMES)
+    assert dir(lightning_nanguard) == lightning_nanguard.__all__
     reference = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for name in lightning_nanguard.__all__:
         assert getattr(lightning_nanguard, name).__doc__

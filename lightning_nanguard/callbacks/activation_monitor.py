@@ -9,11 +9,12 @@ from lightning_nanguard.callbacks.base import Callback
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-from lightning_nanguard.integration.loggers import Loggers
-from lightning_nanguard.measure.activations import Probe, Sample, observable_modules
+from lightning_nanguard.integration import internals
+from lightning_nanguard.integration.loggers import LightningLoggers
+from lightning_nanguard.measure.activations import Probe, observable_modules
 from lightning_nanguard.reporting import activations
 from lightning_nanguard.reporting.timeline import Records
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime.layer_values import LayerValues
 
 _LEAST_HEADROOM = 4
 
@@ -43,9 +44,9 @@ class ActivationMonitor(Callback):
             raise ValueError(f"ActivationMonitor: `every_n_steps` should be 1 or more, got {every_n_steps!r}")
         self._every = every_n_steps
         self._next_step = 0
-        self._sample: Sample | None = None
+        self._sample: LayerValues | None = None
         self._probe: Probe | None = None
-        self._writer: activations.SampleWriter | None = None
+        self._writer: activations.LayerValuesWriter | None = None
         self._console = Console(speaks=True)
         self._warned: set[str] = set()
 
@@ -58,10 +59,10 @@ class ActivationMonitor(Callback):
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._next_step = compat.logger_step(trainer)
-        loggers = Loggers(trainer, self._console)
-        if loggers.boards:
-            self._writer = activations.SampleWriter(Records(loggers, uuid.uuid4().hex[:12], [], self._next_step))
+        self._next_step = internals.logger_step(trainer)
+        loggers = LightningLoggers(trainer, self._console)
+        if loggers.has_tensorboard:
+            self._writer = activations.LayerValuesWriter(Records(loggers, uuid.uuid4().hex[:12], [], self._next_step))
 
     @override
     def on_train_batch_start(
@@ -69,7 +70,7 @@ class ActivationMonitor(Callback):
     ) -> None:
         if self._probe is not None:  # The last batch never reached its end.
             self._stop_sampling()
-        if (step := compat.logger_step(trainer)) < self._next_step or not trainer.is_global_zero:
+        if (step := internals.logger_step(trainer)) < self._next_step or not trainer.is_global_zero:
             return
         self._next_step = (step // self._every + 1) * self._every
         modules, compiled = observable_modules(pl_module)
@@ -88,12 +89,12 @@ class ActivationMonitor(Callback):
     def _finish_sample(self, trainer: pl.Trainer, probe: Probe) -> None:
         self._probe = None
         with self._console.attempt("sample the layers"):
-            self._sample = sample = probe.finish(compat.logger_step(trainer))
+            self._sample = sample = probe.finish(internals.logger_step(trainer))
             self._warn_near_limit(sample)
             if self._writer is not None:
                 self._writer.write(sample)
 
-    def _warn_near_limit(self, sample: Sample) -> None:
+    def _warn_near_limit(self, sample: LayerValues) -> None:
         near = {}
         for name, dtype, (peak, _, _, headroom) in zip(sample.modules, sample.dtypes, sample.values[:, 0], strict=True):
             if dtype is torch.float16 and headroom <= _LEAST_HEADROOM and name not in self._warned:

@@ -1,7 +1,7 @@
-from lightning_nanguard.callbacks.base import Monitor
+from lightning_nanguard.callbacks.base import MonitorCallback
 
 
-class GradientMonitor(Monitor):
+class GradientMonitor(MonitorCallback):
     """Logs the norms of the gradients and which of them are not finite. It changes nothing.
 
     Every logger gets ``nanguard/grad_norm``, unscaled and before clipping, and ``nanguard/nonfinite_parameters``.

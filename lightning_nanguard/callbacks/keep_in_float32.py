@@ -8,7 +8,8 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_nanguard.callbacks.base import Callback
-from lightning_nanguard.runtime import compat, precision, state
+from lightning_nanguard.integration import patches
+from lightning_nanguard.runtime import internals, state
 
 
 class KeepInFloat32(Callback):
@@ -35,9 +36,11 @@ class KeepInFloat32(Callback):
         self._applied: ExitStack | None = None
 
     def _select(self, model: nn.Module) -> list[nn.Module]:
-        named = [(compat.uncompiled_name(name), module) for name, module in state.named_modules(model, duplicates=True)]
+        named = [
+            (internals.uncompiled_name(name), module) for name, module in state.named_modules(model, duplicates=True)
+        ]
         selected: dict[nn.Module, None] = {}
-        for pattern in map(compat.uncompiled_name, self._patterns):
+        for pattern in map(internals.uncompiled_name, self._patterns):
             matches = [module for name, module in named if name and (name == pattern or fnmatchcase(name, pattern))]
             if not matches:
                 names = [name for name, _ in named if name]
@@ -53,7 +56,7 @@ class KeepInFloat32(Callback):
             selected = self._select(model)
             self._applied = ExitStack()
             for module in selected:
-                self._applied.enter_context(precision.kept_in_float32(module, trainer.strategy.root_device.type))
+                patches.run_in_float32(self._applied, module, trainer.strategy.root_device.type)
 
     def _remove(self) -> None:
         if self._applied is not None:
@@ -87,6 +90,6 @@ class KeepInFloat32(Callback):
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
     """The module itself or, for a container such as `ModuleList`, which is never called, what it holds."""
-    if type(module).forward is nn.Module.forward or compat.is_a(module, "OptimizedModule"):
+    if type(module).forward is nn.Module.forward or internals.is_a(module, "OptimizedModule"):
         return [part for child in module.children() for part in _callable_parts(child)]
     return [module]

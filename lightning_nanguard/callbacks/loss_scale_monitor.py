@@ -1,7 +1,7 @@
-from lightning_nanguard.callbacks.base import Monitor
+from lightning_nanguard.callbacks.base import MonitorCallback
 
 
-class LossScaleMonitor(Monitor):
+class LossScaleMonitor(MonitorCallback):
     """Logs the AMP loss scale and the steps that the scaler skips. It changes nothing.
 
     Under ``nanguard/`` it logs ``loss_scale``, ``loss_scale_log2``, ``skip_rate`` and the running totals

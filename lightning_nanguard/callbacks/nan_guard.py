@@ -5,19 +5,18 @@ from typing import Any, Literal, Self
 
 import lightning.pytorch as pl
 import torch
-from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_nanguard.callbacks.base import Watcher
+from lightning_nanguard.callbacks.base import StepCallback
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.records import Incident, Stats
-from lightning_nanguard.guard import Guard
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.integration import internals
+from lightning_nanguard.integration.adapters import GuardedFit
 
 
-class NanGuardCallback(Watcher):
+class NanGuardCallback(StepCallback):
     """Skips steps whose loss or gradients are not finite, rolls back or halts if that persists, and names the cause.
 
     A *fault* is a step with a non-finite loss, gradient or buffer. The AMP scaler's routine overflows are not faults:
@@ -30,11 +29,11 @@ class NanGuardCallback(Watcher):
         patience: This many faults in a row are persistent.
         max_fault_rate: So are more than ``max_fault_rate * fault_window`` faults in the last ``fault_window`` steps.
         fault_window: See ``max_fault_rate``.
-        min_loss_scale: A loss scale that sinks to this is persistent too. It is never let fall lower.
+        min_loss_scale: A loss scale that sinks to this is persistent too. The scale is clamped to this minimum.
         max_rollbacks: After this many rollbacks, halt.
         rollback_lr_factor: Multiplies the learning rate at each rollback from the second on.
         rollback_reset_steps: This many applied steps after a rollback lift the cut and reset the count of rollbacks.
-        rollback_on_spike: Treat a finite climb of the loss or gradient norm by orders of magnitude as persistent.
+        rollback_on_spike: Treat a finite spike of the loss or gradient norm by orders of magnitude as persistent.
             Otherwise it only warns.
         snapshot_every_n_steps: How many applied steps lie between snapshots.
         max_snapshot_gb: Host memory for snapshots, per process. By default a quarter of what is available, shared by
@@ -79,7 +78,6 @@ class NanGuardCallback(Watcher):
         super().__init__()
         self._config = config.validate(keywords, type(self).__name__)
         self._policy = Policy(self._config)
-        self._guard: Guard | None = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -94,12 +92,12 @@ class NanGuardCallback(Watcher):
     @property
     def stats(self) -> Stats:
         """The run's counts of ``steps``, ``faults``, ``overflows``, ``skipped_steps`` and ``rollbacks``."""
-        return self._ledger.stats
+        return self._history.stats
 
     @property
     def incidents(self) -> list[Incident]:
         """The run's first 10 and latest 90 incidents, oldest first."""
-        return list(self._ledger.incidents)
+        return list(self._history.incidents)
 
     def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
         """Override this to send an alert.
@@ -110,65 +108,15 @@ class NanGuardCallback(Watcher):
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and (compat.detects_anomalies(trainer) or torch.is_anomaly_enabled()):
+        if stage == "fit" and (internals.detects_anomalies(trainer) or torch.is_anomaly_enabled()):
             Console(trainer.is_global_zero).warn(
                 "`detect_anomaly=True` raises at the first NaN in backward, even at a routine fp16 overflow, before"
                 " the guard can skip or diagnose the step. Turn it off to let the guard work."
             )
 
     @override
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._release()
-        notify = partial(self.on_incident, trainer)
-        self._guard = Guard(self._config, trainer, self._ledger, self._policy, notify, self._may_scan_early(trainer))
-        self._begin(self._guard.watch, pl_module)
-
-    @override
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._guard is not None:
-            self._guard.epoch_start()
-
-    @override
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._guard is not None:
-            self._guard.batch_start()
-
-    @override
-    def on_before_optimizer_step(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
-    ) -> None:
-        if self._guard is not None:
-            self._guard.before_optimizer_step(optimizer)
-
-    @override
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._guard is not None:
-            self._guard.batch_end()
-
-    @override
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._guard is not None:
-            self._guard.check()
-
-    @override
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._guard is not None:
-            self._guard.epoch_end()
-
-    @override
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._guard is not None:
-            self._guard.train_end()
-
-    @override
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        guard, self._guard, self._watch = self._guard, None, None
-        if guard is not None:
-            guard.exception(exception)
+    def _attach(self, trainer: pl.Trainer) -> GuardedFit:
+        return GuardedFit(trainer, self._config, self._history, self._policy, partial(self.on_incident, trainer))
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -177,15 +125,9 @@ class NanGuardCallback(Watcher):
     @override
     def _load(self, state_dict: dict[str, Any]) -> None:
         super()._load(state_dict)
-        self._policy.load_state_dict(state_dict["policy"])
+        self._policy.load_state_dict(state_dict.get("policy", {}))
 
     @override
     def _reset(self) -> None:
         super()._reset()
         self._policy = Policy(self._config)
-
-    @override
-    def _release(self) -> None:
-        if self._guard is not None:
-            self._guard.close()
-        self._guard = self._watch = None

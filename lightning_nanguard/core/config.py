@@ -47,6 +47,10 @@ class Config(BaseModel):
     save_reproductions: _Int = Field(1, ge=0)
     dirpath: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
 
+    @property
+    def folder(self) -> str | None:
+        return self.dirpath and os.path.expanduser(self.dirpath)
+
 
 def validate(values: Mapping[Any, Any], source: str) -> Config:
     """Build a `Config`, or raise a `ValueError` that names `source` and every bad key."""

@@ -1,17 +1,17 @@
 """What a callback remembers about a run, and carries through a checkpoint."""
 
 import operator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
-from lightning_nanguard.core.records import Cause, Incident, Stats, incident_from_dict, incident_to_dict
+from lightning_nanguard.core.records import Cause, Incident, Stats
+from lightning_nanguard.core.trouble import Verdict
 
-VERSION = 1
+RECENT_STEPS = 100
 _KEEP_FIRST, _KEEP_LATEST = 10, 90
 
 
 @dataclass
-class Ledger:
+class RunHistory:
     steps: int = 0
     faults: int = 0
     overflows: int = 0
@@ -32,7 +32,16 @@ class Ledger:
     def stats(self) -> Stats:
         return Stats(self.steps, self.faults, self.overflows, self.skipped_steps, self.rollbacks)
 
-    def is_news(self, topic: str) -> bool:
+    def count(self, verdict: Verdict, skipped: bool) -> None:
+        self.steps += 1
+        self.faults += verdict is Verdict.FAULT
+        self.overflows += verdict is Verdict.OVERFLOW
+        self.skipped_steps += skipped
+        self.applied += not skipped and verdict is not Verdict.IDLE
+        self.recent_skips.append(skipped)
+        del self.recent_skips[:-RECENT_STEPS]
+
+    def is_first_mention(self, topic: str) -> bool:
         if topic in self.explained:
             return False
         self.explained.append(topic)
@@ -47,17 +56,3 @@ class Ledger:
         """Keep an incident, and return the one that has to go for it."""
         self.incidents.append(incident)
         return self.incidents.pop(_KEEP_FIRST) if len(self.incidents) > _KEEP_FIRST + _KEEP_LATEST else None
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"version": VERSION, "incidents": list(map(incident_to_dict, self.incidents))}
-
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> "Ledger":
-        if state["version"] > VERSION:
-            raise ValueError(
-                f"The checkpoint holds NanGuard state of format version {state['version']}."
-                " Upgrade lightning-nanguard to resume from it."
-            )
-        values = {name: state[name] for name in cls.__dataclass_fields__}
-        values["incidents"] = list(map(incident_from_dict, state["incidents"]))
-        return cls(**values)

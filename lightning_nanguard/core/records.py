@@ -1,71 +1,15 @@
-"""What the stages hand to one another, and to the user."""
+"""What the user gets to see: totals, incidents and their causes."""
 
-from dataclasses import asdict, dataclass, field
-from enum import IntEnum
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.core.finding import Finding
+from lightning_nanguard.core.trouble import Position
 
 Action = Literal["warn", "skip", "rollback", "halt"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
 """From the weakest to the strongest."""
-
-
-class Verdict(IntEnum):
-    """How a step went. A batch with several optimizer steps takes the highest of theirs."""
-
-    IDLE = 0  # There was no backward pass.
-    HEALTHY = 1
-    OVERFLOW = 2
-    FAULT = 3
-
-
-@dataclass(slots=True)
-class Reading:
-    """What was measured ahead of an optimizer step. All but the lists is the same on every rank."""
-
-    verdict: Verdict
-    loss: float
-    """Unscaled, and averaged over the ranks."""
-    scale: float | None
-    grad_norm: float
-    squares: list[float]
-    """Each parameter's squared gradient norm, in model order."""
-    unit: float = 1.0
-    """The loss scale, if those gradients were still scaled."""
-    weight_squares: list[float] | None = None
-    """Each weight's squared norm, on some steps."""
-    gradients: dict[str, float] = field(default_factory=dict)
-    """The non-finite fraction of each gradient that has one."""
-    buffers: tuple[str, ...] = ()
-    """The buffers that this step turned non-finite."""
-    micro_batch: int | None = None
-    """The `total_batch_idx` of the first loss that was not finite."""
-    ranks: tuple[int, ...] = ()
-    """The ranks whose own loss or buffers were not finite."""
-
-    @property
-    def bad_loss(self) -> bool:
-        return self.micro_batch is not None
-
-    @property
-    def skipped_by_scaler(self) -> bool:
-        return self.scale is not None and bool(self.gradients)
-
-
-@dataclass(frozen=True)
-class Ruin:
-    """The tensors of the training state that are not finite, on any rank."""
-
-    weights: tuple[str, ...] = ()
-    buffers: tuple[str, ...] = ()
-    optimizer: tuple[str, ...] = ()
-    averages: tuple[str, ...] = ()
-    ranks: tuple[int, ...] = ()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.weights + self.buffers + self.optimizer + self.averages
 
 
 @dataclass(frozen=True)
@@ -106,9 +50,30 @@ class Cause:
     fp32_modules: tuple[str, ...] | None = None
     evidence: str | None = field(default=None, compare=False)
     advice: str | None = field(default=None, compare=False)
+    _finding: Finding | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self._finding is not None:
+            object.__setattr__(self, "evidence", self._finding.as_evidence())
 
     def __str__(self) -> str:
-        return wording.cause_report(self)
+        return finding_of(self).adding(("Fix", self.advice)).as_report()
+
+
+def finding_of(cause: Cause) -> Finding:
+    return cause._finding or Finding(cause.evidence or cause.phase)
+
+
+def with_facts(cause: Cause, *facts: tuple[str, str | None]) -> Cause:
+    return replace(cause, _finding=finding_of(cause).adding(*facts))
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    position: Position
+    reproduction: str | None = None
+    """A file that waits to be moved into the incident's folder."""
 
 
 @dataclass(kw_only=True)
@@ -141,21 +106,16 @@ class Incident:
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
 
     def __str__(self) -> str:
-        return wording.incident_report(self)
-
-
-def incident_to_dict(incident: Incident) -> dict[str, Any]:
-    """Reduce an incident to what JSON and `torch.load(weights_only=True)` accept."""
-    return {key.lstrip("_"): value for key, value in asdict(incident).items()}
-
-
-def incident_from_dict(values: dict[str, Any]) -> Incident:
-    def with_tuples(mapping: dict[str, Any]) -> dict[str, Any]:
-        return {key: tuple(value) if isinstance(value, list) else value for key, value in mapping.items()}
-
-    values = with_tuples(values)
-    private = {f"_{key}": values.pop(key) for key in ("outcome", "id", "step")}
-    return Incident(cause=Cause(**with_tuples(values.pop("cause"))), **values, **private)
+        when = f"batch {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
+        affected = f"{wording.count(len(self.parameters), 'parameter')}: {wording.listing(self.parameters)}"
+        finding = finding_of(self.cause).adding(
+            ("When", f"{self.count:,} times, first at {when}" if self.count > 1 else when),
+            ("Affected", affected if self.parameters else None),
+            ("Guard", self._outcome),
+            ("Fix", self.cause.advice),
+            ("Saved in", self.path),
+        )
+        return finding.as_report("NanGuard: ")
 
 
 class TrainingHaltedError(RuntimeError):
@@ -173,7 +133,7 @@ class TrainingHaltedError(RuntimeError):
 
     def __str__(self) -> str:
         if self.checkpoint_path is None:
-            way_on = "There is no checkpoint with finite weights. Mend the cause and start again."
+            way_on = "There is no checkpoint with finite weights. Fix the cause and start again."
         else:
-            way_on = f"Mend the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
+            way_on = f"Fix the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

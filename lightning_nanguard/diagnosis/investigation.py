@@ -7,47 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard.core import wording
-from lightning_nanguard.core.records import Cause
+from lightning_nanguard.core.records import Cause, finding_of, with_facts
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch
-from lightning_nanguard.diagnosis.replay.mode import Interruption, OutOfTime, Watchdog
+from lightning_nanguard.diagnosis.replay.across_ranks import Answer
+from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode, Vote, reason
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
-from lightning_nanguard.diagnosis.trace.origins import Origin
+from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import compat
-from lightning_nanguard.runtime.capture import MicroBatch
+from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime.micro_batches import MicroBatch
 
-
-def reason(error: BaseException) -> str:
-    if isinstance(error, OutOfTime):
-        return "it ran past `diagnosis_timeout`"
-    if isinstance(error, Interruption):
-        return "it needs the other ranks"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return "it ran out of memory"
-    return f"it raised {wording.error_summary(error)}"
+_EDITED = "the step edited its batch in place, so the replay saw the edited one; batches are copied from now on"
 
 
 class _Seen(Interruption):
     pass
 
 
-class _InputReader(Watchdog):
+class _InputReader(ReplayMode):
     """Stops at the forward op that makes a given autograd node, and reads what goes into it."""
 
     def __init__(self, deadline: float, origin: Origin) -> None:
         super().__init__(deadline)
         self._origin = origin
-        self._first_node = compat.newest_node_number()
+        self._first_node = internals.newest_node_number()
         self.inputs = ""
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         name = op_name(op)
-        if compat.newest_node_number() - self._first_node >= (self._origin.node or 0) and name != "detach":
+        if internals.newest_node_number() - self._first_node >= (self._origin.node or 0) and name != "detach":
             is_itself = name.strip("_") == self._origin.op
             self.inputs = values.describe_inputs(name, named, self._origin.position, is_itself and is_pointwise(op))
             raise _Seen
@@ -55,66 +47,85 @@ class _InputReader(Watchdog):
 
 
 class Investigation:
-    def __init__(self, replayer: Replayer, micro_batch: MicroBatch, deadline: float, rank: int) -> None:
-        self._replayer, self._micro_batch, self._rank = replayer, micro_batch, rank
-        self._deadline = deadline
+    """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts."""
+
+    def __init__(
+        self, replayer: Replayer, micro_batch: MicroBatch, deadline: float, rank: int, vote: Vote | None = None
+    ) -> None:
+        self._replayer, self._micro_batch, self._deadline = replayer, micro_batch, deadline
+        self._rank, self._vote = rank, vote
         self._usual = Variation()
 
-    def _trace(
-        self, change: Variation, may_communicate: Callable[[], bool] | None = None
-    ) -> tuple[Failure | None, Tracer]:
-        tracer = Tracer(self._replayer.model, self._deadline, may_communicate)
+    def run(self, growth: str, is_known: Callable[[Cause], object], names_rank: bool = False) -> Answer[Cause]:
+        """`growth` says how the weights have grown, if that was sudden. A known cause gets no experiments."""
+        found = self._find_origin() if self._vote is None else self._find_origin_together()
+        edited = bool(self._micro_batch.edited_tensors())
+        if edited and (found is None or found[1].origin.source == "input"):
+            return Answer(obstacle=_EDITED)
+        if found is None:
+            return Answer()
+        experiment = self._vote is None and not is_known(findings.traced(*found, "", self._rank))
+        rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
+        cause = self._explain(*found, experiment, growth)
+        return Answer(
+            with_facts(cause, ("Caution", _EDITED if edited else None), ("Rank", rank if names_rank else None))
+        )
+
+    def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
+        tracer = Tracer(self._replayer.model, self._deadline, self._vote)
         return self._replayer.run(self._micro_batch, tracer, change), tracer
 
     def _fails(self, **change: Any) -> bool:
         variation = replace(self._usual, **change)
-        return self._replayer.run(self._micro_batch, Watchdog(self._deadline), variation) is not None
+        return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation) is not None
 
-    def trace(self) -> Failure | None:
+    def _find_origin(self) -> tuple[Failure, Taint] | None:
         failure, tracer = self._trace(self._usual)
-        if failure is not None and tracer.holdings is not None and tracer.holdings.with_nan():
+        if failure is not None and tracer.module_contents is not None and tracer.module_contents.with_nan():
             # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
             cleaned = Variation(clean_attributes=True)
-            if (beneath := self._trace(cleaned)[0]) is not None:
-                self._usual, failure = cleaned, beneath
-        return failure
+            if (beneath := self._trace(cleaned))[0] is not None:
+                self._usual, (failure, tracer) = cleaned, beneath
+        return None if failure is None or tracer.culprit is None else (failure, tracer.culprit)
 
-    def trace_together(self, may_communicate: Callable[[], bool]) -> Failure | None:
-        """Replay along with the other ranks. Only what began on this one counts."""
-        failure, tracer = self._trace(self._usual, may_communicate)
-        if failure is not None and failure.taint is not None and failure.taint.origin.source != "remote":
-            return failure
+    def _find_origin_together(self) -> tuple[Failure, Taint] | None:
+        failure, tracer = self._trace(self._usual)
+        if failure is not None and tracer.culprit is not None and tracer.culprit.origin.source != "remote":
+            return failure, tracer.culprit
         if tracer.sent is None:
             return None
         name = failure.name if failure else "another rank's shard"
-        return Failure("gradient" if tracer.sent.origin.source == "backward" else "loss", name, tracer.sent)
+        return Failure("gradient" if tracer.sent.origin.source == "backward" else "loss", name), tracer.sent
 
-    def explain(self, failure: Failure, experiment: bool, growth: str, notes: findings.Facts) -> Cause:
-        """Put a traced failure into words. `growth` says how the weights have grown, if that was sudden."""
-        assert failure.taint is not None
-        origin = failure.taint.origin
+    def _explain(self, failure: Failure, taint: Taint, experiment: bool, growth: str) -> Cause:
+        origin = taint.origin
         self._usual = replace(self._usual, forward_only=failure.part != "gradient")
-        guesses = failure.taint.rows + (origin.earlier.rows if origin.earlier else ())
-        rows = RowSearch(None if self._micro_batch.iterated else self._micro_batch.batch, guesses)
         inputs = self._read_inputs(origin) if experiment and origin.source == "backward" else origin.inputs
-        cause, headline, facts = findings.traced(failure, inputs, self._rank)
-        more: findings.Facts = []
-        if experiment and cause.phase != "state":
+        cause = findings.traced(failure, taint, inputs, self._rank)
+        if cause.phase == "state":
+            return cause
+        guesses = taint.rows + (origin.earlier.rows if origin.earlier else ())
+        rows = RowSearch(None if self._micro_batch.iterated else self._micro_batch.batch, guesses)
+        cut_short = None
+        if experiment:
             try:
                 rows.run(lambda batch: self._fails(batch=batch))
             except (Exception, Interruption) as error:
-                more.append(("Cut short", f"the search for the rows: {reason(error)}"))
-        if cause.op is not None and growth:
-            more.append(("Weights", growth))
-        if cause.op is not None and growth and not rows.are_few:
-            headline = f"an update wrecked the weights, and then {headline}"
-            cause = replace(cause, advice=advice.WRECKED)
-        elif cause.op is not None and experiment:
-            cause = self._try_precisions(cause, bool(origin.overflow), more)
-        if cause.phase != "state" and (experiment or rows.rows):
-            cause = replace(cause, rows=rows.rows)
-            facts.append(("Rows", str(rows)))
-        return replace(cause, evidence=wording.evidence(headline, [*facts, *more, *notes]))
+                cut_short = f"the search for the rows: {reason(error)}"
+        if experiment or rows.rows:
+            cause = with_facts(replace(cause, rows=rows.rows), ("Rows", str(rows)), ("Cut short", cut_short))
+        if cause.op is None:
+            return cause
+        cause = with_facts(cause, ("Weights", growth))
+        if growth and not rows.are_few:
+            finding = finding_of(cause)
+            finding = replace(finding, headline=f"an update wrecked the weights, and then {finding.headline}")
+            return replace(cause, advice=advice.WRECKED, _finding=finding)
+        if not experiment:
+            return cause
+        facts: findings.Facts = []
+        cause = self._try_precisions(cause, bool(origin.overflow), facts)
+        return with_facts(cause, *facts)
 
     def _read_inputs(self, origin: Origin) -> str:
         reader = _InputReader(self._deadline, origin)
@@ -126,7 +137,7 @@ class Investigation:
 
     def _try_precisions(self, cause: Cause, overflowed: bool, facts: findings.Facts) -> Cause:
         replayer = self._replayer
-        half = replayer.autocast_dtype or next((weight.dtype for weight in replayer.model.parameters()), None)
+        half = replayer.runner.autocast_dtype or next((weight.dtype for weight in replayer.model.parameters()), None)
         if half not in (torch.float16, torch.bfloat16):
             return cause
 
@@ -141,7 +152,7 @@ class Investigation:
             facts.append(("In fp32", "the step is finite, so the precision is to blame"))
             if overflowed:
                 cause = replace(cause, advice=advice.OVERFLOW)
-            if replayer.autocast_dtype is not torch.float16:
+            if replayer.runner.autocast_dtype is not torch.float16:
                 return cause
             finite = not self._fails(dtype=torch.bfloat16)
             facts.append(("In bf16", 'it is finite too: `precision="bf16-mixed"` would do' if finite else "it fails"))

@@ -10,36 +10,37 @@ from lightning.pytorch import Trainer
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.runtime import compat, shadow
+from lightning_nanguard.core.trouble import NonFiniteState
+from lightning_nanguard.integration import patches
+from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.ranks import Ranks
 
 
-class Checkpoints:
-    """Knows the last checkpoint that was written, and what the checkpoint callbacks believed at that time."""
+class LightningCheckpoints:
+    """Knows the last checkpoint that was written, and the state of the checkpoint callbacks at that time."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks, console: Console) -> None:
         self._trainer, self._ranks, self._console = trainer, ranks, console
         self._save = trainer.save_checkpoint
         self.last: str | None = None
-        self._note_callbacks()
+        self._save_callback_states()
 
-    def _note_callbacks(self) -> None:
-        self._beliefs = [(saver, copy.deepcopy(saver.state_dict())) for saver in self._trainer.checkpoint_callbacks]
+    def _save_callback_states(self) -> None:
+        savers = [saver for saver in self._trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
+        self._saved_callback_states = [(saver, copy.deepcopy(saver.state_dict())) for saver in savers]
 
     def written(self, path: str | os.PathLike[str]) -> None:
         self.last = os.fspath(path)
-        self._note_callbacks()
+        self._save_callback_states()
 
-    def refused(self) -> None:
+    def refuse(self, path: str | os.PathLike[str], state: NonFiniteState) -> None:
+        self.forget_unwritten()
+        self._console.warn(f"did not write {path}: {wording.listing(state.names)} not finite.")
+
+    def forget_unwritten(self) -> None:
         """`ModelCheckpoint` names a file as its best before writing it. Make it forget one that never was."""
-        for saver, belief in self._beliefs:
-            if compat.is_a(saver, "ModelCheckpoint"):
-                saver.load_state_dict(copy.deepcopy(belief))
-
-    def stop_saving_on_exception(self, until: ExitStack) -> None:
-        for saver in self._trainer.checkpoint_callbacks:
-            if getattr(saver, "save_on_exception", False):
-                until.enter_context(shadow.replaced(saver, "save_on_exception", False))
+        for saver, state in self._saved_callback_states:
+            saver.load_state_dict(copy.deepcopy(state))
 
     def write_halt(self, path: str) -> str | None:
         """Write a checkpoint on all ranks together. Return its path or, if that fails, the last one written."""
@@ -56,7 +57,8 @@ class Checkpoints:
                 failures.append(wording.error_summary(error))
 
         # A rank that fails to write must still meet the others at the barrier that follows.
-        with shadow.wrapped(strategy, "save_checkpoint", guarded):
+        with ExitStack() as stack:
+            patches.wrap_checkpoint_write(stack, self._trainer, guarded)
             guarded(self._save, target, weights_only=False)
         failed = self._ranks.any(bool(failures))
         if self._ranks.rank == 0 and renames:

@@ -10,36 +10,38 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from lightning_nanguard.core import tags
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.integration import internals
+from lightning_nanguard.runtime.internals import is_a
 
 
-class Loggers:
-    """A logger that raises costs one warning, and never the others their values."""
+class LightningLoggers:
+    """Implements `runtime.loop.Loggers`."""
 
     def __init__(self, trainer: Trainer, console: Console) -> None:
         self._console = console
         self._all = list(trainer.loggers) if trainer.is_global_zero else []
-        self.boards: list[Any] = [logger for logger in self._all if compat.is_a(logger, "TensorBoardLogger")]
+        self._boards: list[Any] = [logger for logger in self._all if is_a(logger, "TensorBoardLogger")]
+        self.has_tensorboard = bool(self._boards)
 
     def __bool__(self) -> bool:
         return bool(self._all)
 
-    def scalars(self, step: int, common: dict[str, float], boards_only: Mapping[str, float]) -> None:
+    def scalars(self, step: int, common: dict[str, float], tensorboard_only: Mapping[str, float]) -> None:
         for logger in self._all:
             with self._console.attempt(f"log to {type(logger).__name__}"):
-                if logger not in self.boards:
+                if logger not in self._boards:
                     logger.log_metrics(dict(common), step)
                 elif logger.log_metrics.__module__.endswith(".loggers.tensorboard"):
                     # One event for all the values costs an eighth of one event each.
-                    prefix, summary = compat.logger_prefix(logger), Summary()
-                    for tag, value in (*common.items(), *boards_only.items()):
+                    prefix, summary = internals.logger_prefix(logger), Summary()
+                    for tag, value in (*common.items(), *tensorboard_only.items()):
                         summary.value.add(tag=prefix + tag, simple_value=value)
-                    compat.add_summary(logger, summary, step)
+                    internals.add_summary(logger, summary, step)
                 else:
-                    logger.log_metrics({**common, **boards_only}, step)
+                    logger.log_metrics({**common, **tensorboard_only}, step)
 
     def text(self, tag: str, markdown: str, step: int) -> None:
-        for logger in self.boards:
+        for logger in self._boards:
             with self._console.attempt(f"log to {type(logger).__name__}"):
                 logger.experiment.add_text(tag, markdown, step)
 
@@ -47,7 +49,7 @@ class Loggers:
         """Write one record for the NanGuard tab, and flush it so that a live run shows."""
         metadata = SummaryMetadata(data_class="DATA_CLASS_TENSOR", plugin_data={"plugin_name": tags.PLUGIN})
         value = Summary.Value(tag=tag, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[data]))
-        for logger in self.boards:
+        for logger in self._boards:
             with self._console.attempt(f"log to {type(logger).__name__}"):
-                compat.add_summary(logger, Summary(value=[value]), step)
+                internals.add_summary(logger, Summary(value=[value]), step)
                 logger.experiment.flush()

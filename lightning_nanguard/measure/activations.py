@@ -1,8 +1,7 @@
-"""One step's statistics of every module's output, and of that output's gradient."""
+"""Hooks that measure every module's output, and that output's gradient."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,18 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_nanguard.measure.scan import to_host
-from lightning_nanguard.runtime import batches, compat, state, tensors
-
-FIELDS = ("peak", "nonfinite", "underflow", "headroom")
-
-
-@dataclass(frozen=True)
-class Sample:
-    step: int
-    modules: list[str]
-    dtypes: list[torch.dtype]
-    values: np.ndarray
-    """By module, then output or gradient, then `FIELDS`. NaN where there was no gradient."""
+from lightning_nanguard.runtime import containers, internals, state, tensors
+from lightning_nanguard.runtime.layer_values import FIELDS, LayerValues
 
 
 def observable_modules(model: nn.Module) -> tuple[dict[str, nn.Module], list[str]]:
@@ -33,7 +22,7 @@ def observable_modules(model: nn.Module) -> tuple[dict[str, nn.Module], list[str
     for name, module in state.named_modules(model):
         if any(not outer or name.startswith(f"{outer}.") for outer in compiled):
             continue
-        if compat.is_compiled(module):
+        if internals.is_compiled(module):
             compiled.append(name)
         elif name and not isinstance(module, torch.jit.ScriptModule):
             modules.setdefault(name, module)
@@ -54,7 +43,7 @@ class Probe:
     @torch.compiler.disable
     def _after_forward(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         # Only the first tensor: what follows it is often a mask or a cache.
-        main = next((tensor for _, tensor in batches.named_tensors(output) if tensors.is_float(tensor)), None)
+        main = next((tensor for tensor in containers.tensors_in(output) if tensors.is_float(tensor)), None)
         if main is not None and not self._is_muted():
             self._measure(name, 0, main)
             if main.requires_grad:
@@ -73,7 +62,7 @@ class Probe:
         for handle in self._handles:
             handle.remove()
 
-    def finish(self, step: int) -> Sample:
+    def finish(self, step: int) -> LayerValues:
         self.remove()
         dtypes = {name: dtype for name, side, dtype, _, _ in self._found if side == 0}
         places = {name: place for place, name in enumerate(name for name in self._names if name in dtypes)}
@@ -85,4 +74,4 @@ class Probe:
             row = values[places[name], side]  # A module that was called several times keeps its worst.
             row[:3] = np.fmax(row[:3], [peak, nonfinite / size, underflowed / size])
             row[3] = np.fmin(row[3], torch.finfo(dtype).max / peak if peak else math.inf)
-        return Sample(step, list(places), [dtypes[name] for name in places], values)
+        return LayerValues(step, list(places), [dtypes[name] for name in places], values)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_nanguard.measure.scan import Scan, Squares
 from lightning_nanguard.runtime import tensors
-from lightning_nanguard.runtime.state import StepState
+from lightning_nanguard.runtime.step_state import StepState
 
 
 def _badness(squares: Any) -> Any:
@@ -18,7 +18,7 @@ def _badness(squares: Any) -> Any:
     return (squares == np.inf) * 1 + (squares != squares) * 2
 
 
-class Buffers:
+class BufferCheck:
     """Compares each buffer's norm with its last one, so that a mask full of -inf raises no suspicion."""
 
     def __init__(self, step_state: StepState, device: torch.device) -> None:

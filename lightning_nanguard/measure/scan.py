@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard.runtime import compat, tensors
+from lightning_nanguard.runtime import internals, tensors
 
 Squares: TypeAlias = list[float] | Tensor
 """A list if it was computed on the host, or a tensor that may still be on its way."""
@@ -35,9 +35,11 @@ class _Pack:
         if len(present) < len(views):
             self.flat.fill(0)
             views = [view for view, source in zip(views, sources, strict=True) if source is not None]
+        if any(source.shape != view.shape for source, view in zip(present, views, strict=True)):
+            raise ValueError("a tensor has changed its shape")
         if present:
             with torch.no_grad():
-                compat.copy_all(views, present)
+                internals.copy_all(views, present)
         squares: list[float] = np.add.reduceat(np.square(self.flat, out=self.flat), self.starts).tolist()
         return squares
 
@@ -84,14 +86,14 @@ class Scan:
         if self._on_host:
             try:
                 return self._scan_on_host(items)
-            except (RuntimeError, TypeError):  # A tensor is sparse, or has changed its shape.
+            except (RuntimeError, TypeError, ValueError):  # A tensor is sparse, or has changed its shape.
                 self._on_host = False
         return tensors.squared_norms(items, self._device)
 
     def _scan_on_host(self, items: Sequence[Tensor | None]) -> list[float]:
         squares = [0.0] * self._count
         if few := {index: tensor for index in self._few if (tensor := items[index]) is not None}:
-            for index, norm in zip(few, compat.norms(list(few.values()), torch.float32), strict=True):
+            for index, norm in zip(few, internals.norms(list(few.values()), torch.float32), strict=True):
                 squares[index] = norm.item() ** 2
         for pack in self._packs:
             for index, square in zip(pack.indices, pack.reduce(items), strict=True):

@@ -6,9 +6,9 @@ import numpy as np
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.measure.activations import Sample
 from lightning_nanguard.reporting.timeline import Records
 from lightning_nanguard.runtime import tensors
+from lightning_nanguard.runtime.layer_values import LayerValues
 
 _HEADINGS = ("max", "non-finite", "underflow", "headroom")
 
@@ -20,7 +20,7 @@ def _cells(peak: float, nonfinite: float, underflow: float, headroom: float) -> 
     return [wording.number(peak), *shares, "-" if math.isinf(headroom) else f"{wording.number(headroom)}x"]
 
 
-def table(sample: Sample) -> str:
+def table(sample: LayerValues) -> str:
     rows = [["module", "dtype", f"output {_HEADINGS[0]}", *_HEADINGS[1:], f"gradient {_HEADINGS[0]}", *_HEADINGS[1:]]]
     for name, dtype, (output, gradient) in zip(sample.modules, sample.dtypes, sample.values.tolist(), strict=True):
         rows.append([wording.printable(name), tensors.DTYPE_NAMES[dtype], *_cells(*output), *_cells(*gradient)])
@@ -29,12 +29,12 @@ def table(sample: Sample) -> str:
     return "\n".join([f"Layer values at step {sample.step:,}", *lines])
 
 
-class SampleWriter:
+class LayerValuesWriter:
     def __init__(self, records: Records) -> None:
         self._records = records
         self._described: dict[str, list[str]] = {}
 
-    def write(self, sample: Sample) -> None:
+    def write(self, sample: LayerValues) -> None:
         described = {"modules": sample.modules}
         header = {"kind": "layers", "step": sample.step} | ({} if described == self._described else described)
         self._described = described

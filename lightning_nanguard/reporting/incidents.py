@@ -1,53 +1,73 @@
 """Folds faults into incidents, and tells the console, TensorBoard and the disk about them."""
 
 import logging
-import os
-import time
-
-from lightning.pytorch import Trainer
+import uuid
+from collections.abc import Callable
 
 from lightning_nanguard.core import files, tags, wording
-from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.formats import incidents
-from lightning_nanguard.core.history import Ledger
-from lightning_nanguard.core.records import ACTIONS, Action, Incident
-from lightning_nanguard.integration.loggers import Loggers
+from lightning_nanguard.core.formats import events, incidents
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import ACTIONS, Action, Diagnosis, Incident, finding_of
 from lightning_nanguard.reporting.timeline import Timeline
-from lightning_nanguard.runtime import compat
-from lightning_nanguard.runtime.ranks import Ranks
+from lightning_nanguard.runtime.loop import Loop
 
 _FULL_REPORTS = 10
-
-
-def default_dirpath(trainer: Trainer, fit_id: str) -> str:
-    """`nanguard/` in the logger's folder for this run or, where it has none, in a new folder."""
-    for logger in trainer.loggers:
-        if compat.is_a(logger, "TensorBoardLogger") or compat.is_a(logger, "CSVLogger"):
-            return files.join(os.fspath(logger.log_dir or ""), "nanguard")
-    run = f"{time.strftime('%Y%m%d-%H%M%S')}-{fit_id[:6]}"
-    return files.join(os.fspath(trainer.default_root_dir), f"nanguard_runs/{run}/nanguard")
+_MARKS = {"rollback": events.ROLLBACK, "halt": events.HALT}
 
 
 class Incidents:
     """Every rank keeps the same incidents; rank 0 alone writes them."""
 
     def __init__(
-        self, ledger: Ledger, dirpath: str, ranks: Ranks, console: Console, loggers: Loggers, timeline: Timeline | None
+        self,
+        loop: Loop,
+        history: RunHistory,
+        dirpath: str,
+        timeline: Timeline | None,
+        notify: Callable[[Incident], None],
     ) -> None:
-        self._ledger, self._ranks = ledger, ranks
-        self._console, self._loggers, self._timeline = console, loggers, timeline
-        self.dirpath = dirpath
+        self._ranks, self._console, self._loggers = loop.ranks, loop.console, loop.loggers
+        self._history, self._dirpath, self._timeline, self._notify = history, dirpath, timeline, notify
         self._unsaved: dict[str, Incident] = {}
         self._opened = 0
 
-    def open(self, incident: Incident, reproduction: str | None) -> None:
+    def report(
+        self, diagnosis: Diagnosis, parameters: tuple[str, ...], action: Action, outcome: str, step: int
+    ) -> Incident:
+        """Open an incident, or fold the diagnosis into one with the same cause."""
+        if (incident := self._history.find(diagnosis.cause)) is not None:
+            is_news = self._repeat(incident, action, outcome, step)
+        else:
+            is_news, name = True, self._ranks.broadcast(uuid.uuid4().hex[:6])
+            incident = Incident(
+                **diagnosis.position._asdict(),
+                action=action,
+                parameters=parameters,
+                cause=diagnosis.cause,
+                _outcome=outcome,
+                _id=name,
+                _step=step,
+            )
+            self._open(incident, diagnosis.reproduction)
+        if is_news:
+            with self._console.attempt("run `on_incident`"):
+                self._notify(incident)
+        if self._timeline and action in _MARKS:
+            self._timeline.mark(step, _MARKS[action])
+        return incident
+
+    def mark_spike(self, step: int) -> None:
+        if self._timeline:
+            self._timeline.mark(step, events.SPIKE)
+
+    def _open(self, incident: Incident, reproduction: str | None) -> None:
         """Keep and report a new incident. The file `reproduction` is moved into its folder."""
         self._opened += 1
-        dropped = self._ledger.add(incident)
+        dropped = self._history.add(incident)
         path = None
         if self._ranks.rank == 0:
-            with self._console.attempt(f"write to {self.dirpath}"):
-                incident.path = files.join(self.dirpath, incidents.name(incident))
+            with self._console.attempt(f"write to {self._dirpath}"):
+                incident.path = files.join(self._dirpath, incidents.name(incident))
                 with files.whole(incident.path) as partial:
                     if reproduction is not None:
                         files.rename(reproduction, files.join(partial, incidents.REPRODUCTION))
@@ -60,17 +80,17 @@ class Incidents:
         if self._opened <= _FULL_REPORTS or incident.action == "rollback":
             self._say(incident, str(incident))
         else:
-            self._say(incident, f"NanGuard: {wording.headline(incident.cause)} See {incident.path}")
+            self._say(incident, f"NanGuard: {finding_of(incident.cause).headline} See {incident.path}")
 
     def _discard(self, incident: Incident) -> None:
         self._unsaved.pop(incident._id, None)
         with self._console.attempt("remove an old incident"):
             # A folder from before a resume, or one with a reproduction, is not this fit's to remove.
-            ours = incident.path == files.join(self.dirpath, incidents.name(incident))
+            ours = incident.path == files.join(self._dirpath, incidents.name(incident))
             if incident.path and ours and not files.exists(files.join(incident.path, incidents.REPRODUCTION)):
                 files.remove(incident.path)
 
-    def repeat(self, incident: Incident, action: Action, outcome: str, step: int) -> bool:
+    def _repeat(self, incident: Incident, action: Action, outcome: str, step: int) -> bool:
         """Fold a repeat into its incident. Return whether it was a stronger action than before, or a rollback."""
         incident.count += 1
         stronger = ACTIONS.index(action) > ACTIONS.index(incident.action)
@@ -81,7 +101,7 @@ class Incidents:
         if news:
             self._say(incident, f"NanGuard: step {step:,}: {outcome}", action)
         elif str(incident.count).rstrip("0") == "1":
-            self._say(incident, f"NanGuard: {incident.count:,} times so far: {wording.headline(incident.cause)}")
+            self._say(incident, f"NanGuard: {incident.count:,} times so far: {finding_of(incident.cause).headline}")
         else:
             if self._timeline:
                 self._timeline.add_incident(incident)
@@ -94,7 +114,7 @@ class Incidents:
             self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident, step: int) -> None:
-        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.markdown(incident), step)
+        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.fenced(str(incident)), step)
         if self._timeline:
             self._timeline.add_incident(incident)
 
@@ -103,6 +123,6 @@ class Incidents:
         for incident in self._unsaved.values():
             self._show(incident, step)
             if self._ranks.rank == 0 and incident.path is not None:
-                with self._console.attempt(f"write to {self.dirpath}"):
+                with self._console.attempt(f"write to {self._dirpath}"):
                     incidents.write(incident.path, incident)
         self._unsaved.clear()

@@ -1,13 +1,16 @@
 """Which scalars a step gets, and when."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from lightning_nanguard.core import tags
-from lightning_nanguard.core.records import Reading
-from lightning_nanguard.integration.loggers import Loggers
+from lightning_nanguard.core.history import RECENT_STEPS, RunHistory
+from lightning_nanguard.core.trouble import Reading
+from lightning_nanguard.reporting.rates import RecentRate
+from lightning_nanguard.runtime.loop import Loggers
 
 _MAX_BLOCKS = 32
 _MAX_NONFINITE_TAGS = 32
@@ -35,10 +38,11 @@ def group_into_blocks(names: Sequence[str]) -> list[str]:
 class Scalars:
     """Writes the loss scale's scalars, the gradients', or both. No value that it writes is NaN or Inf."""
 
-    def __init__(self, loggers: Loggers, scale: bool, gradients: bool, nonfinite_tags: list[str]) -> None:
-        self._loggers = loggers
+    def __init__(self, loggers: Loggers, history: RunHistory, scale: bool, gradients: bool) -> None:
+        self._loggers, self._history = loggers, history
         self._scale, self._gradients = scale, gradients
-        self._nonfinite_tags = nonfinite_tags
+        self._skip_rate = RecentRate(RECENT_STEPS)
+        self._rated_steps = 0
 
     def set_parameters(self, names: Sequence[str]) -> None:
         blocks = group_into_blocks(names)
@@ -46,27 +50,41 @@ class Scalars:
         self._block_tags = [tags.BLOCK_NORM + block for block in numbers]
         self._block_numbers = np.array([numbers[block] for block in blocks], dtype=np.intp)
 
-    def write(self, step: int, reading: Reading, totals: Mapping[str, float]) -> None:
+    def write(self, step: int, reading: Reading, lr_factor: float | None) -> None:
+        """`lr_factor` is `None` without a guard."""
         common: dict[str, float] = {}
-        boards_only: dict[str, float] = {}
+        tensorboard_only: dict[str, float] = {}
         if self._scale:
-            common.update(totals)
+            common.update(self._totals(lr_factor))
             if reading.scale is not None:
                 common["loss_scale"] = reading.scale
                 common["loss_scale_log2"] = math.log2(reading.scale) if reading.scale > 0 else math.nan
         if self._gradients:
             common["grad_norm"] = reading.grad_norm
             common["nonfinite_parameters"] = len(reading.gradients)
-            if self._loggers.boards:
-                boards_only = self._per_parameter(reading)
+            if self._loggers.has_tensorboard:
+                tensorboard_only = self._per_parameter(reading)
         self._loggers.scalars(
             step,
             {tags.SCALARS + name: float(value) for name, value in common.items() if math.isfinite(value)},
-            {tag: value for tag, value in boards_only.items() if math.isfinite(value)},
+            {tag: value for tag, value in tensorboard_only.items() if math.isfinite(value)},
         )
 
+    def _totals(self, lr_factor: float | None) -> dict[str, float]:
+        history = self._history
+        if unrated := min(history.steps - self._rated_steps, len(history.recent_skips)):
+            self._skip_rate.update(torch.from_numpy(np.array(history.recent_skips[-unrated:])))
+            self._rated_steps = history.steps
+        totals = {
+            "skip_rate": self._skip_rate.compute().item(),
+            "skipped_steps": history.skipped_steps,
+            "overflows": history.overflows,
+            "faults": history.faults,
+        }
+        return totals if lr_factor is None else totals | {"rollbacks": history.rollbacks, "lr_factor": lr_factor}
+
     def _per_parameter(self, reading: Reading) -> dict[str, float]:
-        known = self._nonfinite_tags
+        known = self._history.nonfinite_tags
         known += [name for name in reading.gradients if name not in known][: _MAX_NONFINITE_TAGS - len(known)]
         values = {tags.NONFINITE + name: reading.gradients.get(name, 0.0) for name in known}
         if len(reading.squares) == len(self._block_numbers):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.core.records import Incident, Reading, Verdict
-from lightning_nanguard.integration.loggers import Loggers
+from lightning_nanguard.core.records import Incident, finding_of
+from lightning_nanguard.core.trouble import Reading, Verdict
+from lightning_nanguard.runtime.loop import Loggers
 
 _FLUSH_SECONDS = 15
 _LONGEST_WAIT_SECONDS = 120
@@ -139,6 +139,6 @@ def _summary(incident: Incident) -> dict[str, Any]:
         "action": incident.action,
         "count": incident.count,
         "phase": incident.cause.phase,
-        "title": wording.headline(incident.cause),
+        "title": finding_of(incident.cause).headline,
         "report": str(incident),
     }

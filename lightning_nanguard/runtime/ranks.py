@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime import internals
 
 T = TypeVar("T")
 
@@ -18,16 +17,15 @@ T = TypeVar("T")
 class Ranks:
     """The processes of a fit. With a single one, every collective returns its input."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._strategy = trainer.strategy
-        self.rank = trainer.global_rank
-        self.size = trainer.world_size
-        self.per_node = max(1, self.size // trainer.num_nodes)
-        self.device = trainer.strategy.root_device
+    def __init__(self, model: nn.Module, device: torch.device, rank: int = 0, size: int = 1, nodes: int = 1) -> None:
+        """`model` includes any wrapper that the strategy has put around it."""
+        self._model = model
+        self.rank, self.size, self.device = rank, size, device
+        self.per_node = max(1, size // nodes)
         self.sharded = any(
-            compat.is_a(module, "FSDPModule") or compat.is_a(module, "FullyShardedDataParallel")
-            for module in trainer.model.modules()  # type: ignore[union-attr]
-        ) or any(compat.local(parameter) is not parameter for parameter in trainer.lightning_module.parameters())
+            internals.is_a(module, "FSDPModule") or internals.is_a(module, "FullyShardedDataParallel")
+            for module in model.modules()
+        ) or any(internals.local(parameter) is not parameter for parameter in model.parameters())
 
     def sum_(self, values: Tensor) -> Tensor:
         """Add up `values` in place, without waiting for the device."""
@@ -74,9 +72,9 @@ class Ranks:
     def copies(self, parameter: Tensor) -> float:
         """How many ranks hold each element of `parameter`."""
         shards = 1
-        if compat.local(parameter) is not parameter:
+        if internals.local(parameter) is not parameter:
             placements = zip(parameter.device_mesh.shape, parameter.placements, strict=True)  # type: ignore[attr-defined]
             shards = math.prod(size for size, placement in placements if not placement.is_replicate())
-        elif compat.is_a(model := self._strategy.model, "FullyShardedDataParallel"):
+        elif internals.is_a(model := self._model, "FullyShardedDataParallel"):
             shards = 1 if model.sharding_strategy.name == "NO_SHARD" else model.world_size  # type: ignore[union-attr,assignment]
         return self.size / shards

@@ -1,7 +1,8 @@
 """Looking at the values of any kind of tensor: sharded, sparse, complex or plain."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime import internals
 
 Key = TypeVar("Key")
 
@@ -22,7 +23,7 @@ def is_float(tensor: Tensor) -> bool:
 
 def values(tensor: Tensor) -> Tensor:
     """The numbers that this rank holds, as a dense real tensor."""
-    tensor = compat.local(tensor).detach()
+    tensor = internals.local(tensor).detach()
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()  # Duplicate entries can overflow when they are added up.
     elif tensor.layout is not torch.strided or tensor.is_nested:
@@ -49,7 +50,7 @@ def squared_norms(tensors: Sequence[Tensor | None], device: torch.device) -> Ten
                 groups[numbers.device, numbers.dtype].append((index, numbers))
     norms = [torch.zeros((), dtype=torch.float32, device=device)] * len(tensors)
     for (home, dtype), members in groups.items():
-        found = compat.norms([numbers for _, numbers in members], torch.promote_types(dtype, torch.float32))
+        found = internals.norms([numbers for _, numbers in members], torch.promote_types(dtype, torch.float32))
         if home != device or dtype is torch.float64:
             found = torch.stack(list(found)).to(device, torch.float32).unbind()
         for (index, _), norm in zip(members, found, strict=True):
@@ -66,3 +67,30 @@ def find_nonfinite(tensors: Mapping[Key, Tensor]) -> list[Key]:
     names = list(floats)
     suspects = (names[index] for index in np.flatnonzero(~np.isfinite(squares)))
     return [name for name in suspects if count_nonfinite(floats[name])]
+
+
+def overwrite(tensor: Tensor, saved: Tensor) -> None:
+    """Give `tensor` the values of `saved` behind autograd's back, even if it was resized or expanded."""
+    target, saved = internals.local(tensor), internals.local(saved)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if target.layout is not torch.strided:
+            target.copy_(saved)
+        elif target.shape != saved.shape:
+            target.data = saved.to(target.device, copy=True)
+        else:
+            once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+            target.data[once].copy_(saved[once])
+
+
+@contextmanager
+def holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
+    """Let a tensor hold other values, of any dtype, for a while."""
+    original, tensor.data = tensor.data, values
+    try:
+        yield
+    finally:
+        tensor.data = original
+
+
+def fresh_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

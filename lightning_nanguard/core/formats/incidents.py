@@ -1,20 +1,75 @@
-"""Incident folders: their layout, and reading them back."""
+"""Incidents as they are stored: in `incident.json`, in their folders and in a callback's state."""
 
 import json
 import posixpath
+from typing import Any
 
 from fsspec.core import url_to_fs
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
 from lightning_nanguard.core import files, wording
-from lightning_nanguard.core.records import Incident, incident_from_dict, incident_to_dict
+from lightning_nanguard.core.finding import Finding
+from lightning_nanguard.core.records import Action, Cause, Incident, finding_of
 
 FORMAT = "nanguard-incident"
-VERSION = 1
+VERSION = 2
 REPORT = "report.md"
 RECORD = "incident.json"
 REPRODUCTION = "reproduction.pt"
 _MAX_RECORD_BYTES = 20_000_000
+
+
+class _StoredCause(BaseModel):
+    phase: str
+    module: str | None = None
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    rows: tuple[int, ...] | None = None
+    rank: int | None = None
+    fp32_modules: tuple[str, ...] | None = None
+    evidence: str | None = None
+    advice: str | None = None
+    headline: str | None = None
+    facts: tuple[tuple[str, str], ...] = ()
+
+    def finding(self) -> Finding | None:
+        if self.headline is not None:
+            return Finding(self.headline, self.facts)
+        if self.evidence is None:
+            return None
+        headline, *lines = self.evidence.split("\n")  # Version 1 kept only this text.
+        return Finding(headline, tuple(line.partition(": ")[::2] for line in lines))
+
+
+class _StoredIncident(BaseModel):
+    total_batch_idx: int
+    batch_idx: int
+    epoch: int
+    global_step: int
+    action: Action
+    count: int = 1
+    parameters: tuple[str, ...] = ()
+    cause: _StoredCause
+    path: str | None = None
+    outcome: str = ""
+    id: str = ""
+    step: int = 0
+
+
+def to_dict(incident: Incident) -> dict[str, Any]:
+    """Reduce an incident to what JSON and `torch.load(weights_only=True)` accept."""
+    cause = vars(incident.cause) | vars(finding_of(incident.cause))
+    values = {key.lstrip("_"): value for key, value in vars(incident).items()} | {"cause": cause}
+    return _StoredIncident.model_validate(values).model_dump()
+
+
+def from_dict(values: Any) -> Incident:
+    """Raises a `ValueError` if a key is missing or holds the wrong thing."""
+    stored = _StoredIncident.model_validate(values)
+    cause = Cause(**stored.cause.model_dump(exclude={"headline", "facts"}), _finding=stored.cause.finding())
+    public = stored.model_dump(exclude={"cause", "outcome", "id", "step"})
+    return Incident(**public, cause=cause, _outcome=stored.outcome, _id=stored.id, _step=stored.step)
 
 
 def name(incident: Incident) -> str:
@@ -22,8 +77,8 @@ def name(incident: Incident) -> str:
 
 
 def write(folder: str, incident: Incident) -> None:
-    record = {"format": FORMAT, "version": VERSION, "incident": incident_to_dict(incident)}
-    files.write(files.join(folder, REPORT), wording.markdown(incident))
+    record = {"format": FORMAT, "version": VERSION, "incident": to_dict(incident)}
+    files.write(files.join(folder, REPORT), wording.fenced(str(incident)))
     files.write(files.join(folder, RECORD), json.dumps(record, indent=2) + "\n")
 
 
@@ -38,9 +93,8 @@ def read(folder: str) -> Incident:
         raise ValueError(f"{path} is damaged or cut short ({wording.error_summary(error)})") from None
     check_format(record, FORMAT, VERSION, path)
     try:
-        incident = incident_from_dict(record["incident"])
-        TypeAdapter(Incident).validate_python(vars(incident) | {"cause": vars(incident.cause)})
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        incident = from_dict(record.get("incident"))
+    except ValueError as error:
         raise ValueError(f"{path} is damaged ({wording.error_summary(error)})") from None
     incident.path = folder
     return incident

@@ -76,7 +76,7 @@ class Fp32Search:
                 if (chosen := self._with(chosen, filter(None, tracer.near_limit))) == finite:
                     return finite
                 continue
-            site = failure.taint.origin.site if failure.taint else None
+            site = tracer.culprit.origin.site if tracer.culprit else None
             if site is None or (wider := self._widened(chosen, site.module)) is None:
                 return finite
             chosen = wider

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime import batches, containers
 
 _GUESSES_TRIED = 3
 _TILED_REPLAYS = 24
@@ -18,7 +18,7 @@ def _rearranged(batch: Any, order: Sequence[int]) -> Any:
         sizes = list(tensor.shape[:2])  # In a time-first tensor the rows come second.
         return tensor[(slice(None),) * sizes.index(len(order)) + (list(order),)] if len(order) in sizes else tensor
 
-    return batches.map_tensors(batch, pick)
+    return containers.map_tensors(batch, pick)
 
 
 class RowSearch:

@@ -2,13 +2,16 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_nanguard.diagnosis.replay.sandbox import Holdings
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.core import wording
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
+from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime.containers import tensors_in
 
 
 class Interruption(BaseException):
@@ -27,33 +30,38 @@ class PeerStopped(Interruption):
     pass
 
 
-_schema = functools.cache(compat.argument_schema)
+def reason(error: BaseException) -> str:
+    if isinstance(error, OutOfTime):
+        return "it ran past `diagnosis_timeout`"
+    if isinstance(error, Interruption):
+        return "it needs the other ranks"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "it ran out of memory"
+    return f"it raised {wording.error_summary(error)}"
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+Vote = Callable[[], bool]
+"""Asks all ranks whether they are still replaying."""
+
+_schema = functools.cache(internals.argument_schema)
 
 
 def is_collective(op: Any) -> bool:
     return "c10d" in op.namespace and "wait" not in op.__name__
 
 
-class Watchdog(compat.TorchDispatchMode):
-    """Stops at the deadline and ahead of any collective, unless `may_communicate` lets that one through."""
+class ReplayMode(internals.TorchDispatchMode):
+    """Stops at the deadline and ahead of any collective, unless a `vote` lets that one through."""
 
-    def __init__(self, deadline: float, may_communicate: Callable[[], bool] | None = None) -> None:
+    def __init__(self, deadline: float, vote: Vote | None = None) -> None:
         super().__init__()
         self._deadline = deadline
-        self._may_communicate = may_communicate
-        self.communicates = may_communicate is not None
-        self.holdings: Holdings | None = None
+        self._vote = vote
+        self.communicates = vote is not None
+        self.module_contents: ModuleContents | None = None
 
-    def prepare(self, holdings: Holdings, batch: Any) -> None:
-        self.holdings = holdings
+    def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
+        self.module_contents = module_contents
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
@@ -61,17 +69,21 @@ class Watchdog(compat.TorchDispatchMode):
         if time.monotonic() > self._deadline:
             raise OutOfTime
         if is_collective(op):
-            if self._may_communicate is None:
+            if self._vote is None:
                 raise NeedsCollective
-            if not self._may_communicate():
+            if not self._vote():
                 raise PeerStopped
         kwargs = kwargs or {}
         named = dict(zip((name for name, _ in _schema(op)), args, strict=False)) | kwargs
         written = [tensor for name, writes in _schema(op) if writes for tensor in tensors_in(named.get(name))]
-        if self.holdings is not None:
+        if self.module_contents is not None:
             for tensor in written:
-                self.holdings.before_write(tensor)
+                self.module_contents.before_write(tensor)
         return self.call(op, args, kwargs, named, written)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
+
+    def blame(self, bad: dict[str, Tensor]) -> str:
+        """Name the one to report, of some results that are not finite."""
+        return next(iter(bad))

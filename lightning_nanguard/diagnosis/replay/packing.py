@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime import containers
 
 
 def pack(value: Any) -> Any:
@@ -32,7 +32,7 @@ def pack(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {"kind": "mapping", **name, "data": [[pack(key), pack(item)] for key, item in value.items()]}
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
-        fields = batches.attributes(value) or {}
+        fields = containers.attributes(value)
         return {"kind": "dataclass", **name, "data": {key: pack(item) for key, item in fields.items()}}
     raise TypeError(f"the batch holds a {kind.__name__}, which cannot be stored without pickle")
 

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
-from lightning_nanguard.diagnosis.trace import sites
-from lightning_nanguard.runtime import compat, shadow, state, tensors
+from lightning_nanguard.runtime import internals, source, state, tensors
 from lightning_nanguard.runtime.rngs import Rngs
+from lightning_nanguard.runtime.state import TrainingState
+from lightning_nanguard.runtime.step_state import Entries
 
 _replaying = ContextVar("replaying", default=False)
 _DEPTH = 4
@@ -37,7 +36,7 @@ def is_replaying() -> bool:
     return _replaying.get()
 
 
-class Holdings:
+class ModuleContents:
     """What a model's modules hold: attributes, the containers among them, and the tensors in those.
 
     Containers are copied shallowly at once. A tensor is copied only when an op is about to write to it.
@@ -59,7 +58,7 @@ class Holdings:
         attributes = vars(owner)
         self._containers[id(attributes)] = (attributes, attributes.copy())
         for key, value in attributes.items():
-            if key not in ("_trainer", "_modules"):
+            if key not in internals.LINKS_TO_OTHERS:
                 self._keep(value, f"{prefix}.{key}".lstrip("."), depth)
 
     def _keep(self, value: Any, name: str, depth: int) -> None:
@@ -85,11 +84,11 @@ class Holdings:
 
     def before_write(self, tensor: Tensor) -> None:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
-            self._overwritten.append((held, compat.local(held).detach().clone()))
+            self._overwritten.append((held, internals.local(held).detach().clone()))
 
     def restore(self) -> None:
         for tensor, saved in reversed(self._overwritten):
-            state.overwrite(tensor, saved)
+            tensors.overwrite(tensor, saved)
         for container, saved in self._containers.values():
             if isinstance(container, np.ndarray):
                 container[...] = saved
@@ -109,67 +108,44 @@ def _is_plain_object(value: Any) -> bool:
     if isinstance(value, nn.Module | type) or not hasattr(value, "__dict__") or inspect.isroutine(value):
         return False
     file = getattr(inspect.getmodule(type(value)), "__file__", None)
-    is_users = type(value).__module__ == "__main__" or (file is not None and sites.owner(file) == "user")
+    is_users = type(value).__module__ == "__main__" or (file is not None and source.owner(file) == "user")
     return is_users or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
 
 
 def storage_of(tensor: Tensor) -> int | None:
     """What identifies a tensor's memory, which its views share. Sparse tensors and wrappers have none."""
     try:
-        return compat.storage_id(compat.local(tensor))
+        return internals.storage_id(internals.local(tensor))
     except (RuntimeError, ValueError):
         return None
 
 
 @contextmanager
-def isolated(trainer: Trainer, rngs: Rngs) -> Iterator[Holdings]:
+def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
     """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
-    model = trainer.lightning_module
+    model = training.model
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
         stack.callback(rngs.set, rngs.get())
         # Batch normalization writes to its statistics without the dispatcher knowing.
-        buffers = state.Entries([(table, key) for _, table, key in state.named_buffers(model)])
+        buffers = Entries([(table, key) for _, table, key in state.buffer_slots(model)])
         buffers.capture()
         stack.callback(buffers.restore)
-        holdings = Holdings(model)
-        stack.callback(holdings.restore)
-        for weight in state.named_weights(trainer).values():
+        module_contents = ModuleContents(model)
+        stack.callback(module_contents.restore)
+        for weight in training.weights().values():
             stack.callback(_put_back, weight, weight.grad, weight.requires_grad)
             weight.grad = None
-        _silence(trainer, stack)
+        for group in (group for optimizer in training.optimizers for group in optimizer.param_groups):
+            stack.callback(group.update, group.copy())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Nodes are numbered per thread.
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(torch.enable_grad())
-        yield holdings
+        yield module_contents
 
 
 def _put_back(weight: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
     weight.requires_grad_(requires_grad)
     if weight.grad is not gradient:
         weight.grad = gradient
-
-
-def _silence(trainer: Trainer, stack: ExitStack) -> None:
-    """Cut the step off from the loggers, optimizers and schedulers."""
-    for module in trainer.lightning_module.modules():
-        if compat.is_a(module, "LightningModule"):
-            stack.enter_context(shadow.replaced(module, "log", shadow.do_nothing))
-            stack.enter_context(shadow.replaced(module, "print", shadow.do_nothing))
-    stack.callback(setattr, trainer, "loggers", trainer.loggers)
-    trainer.loggers = [DummyLogger() for _ in trainer.loggers]
-    stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
-    stack.enter_context(shadow.replaced(trainer, "save_checkpoint", shadow.do_nothing))
-
-    def only_closure(*args: Any, closure: Any = None, **kwargs: Any) -> Any:
-        closure = closure or next((argument for argument in args[-1:] if callable(argument)), shadow.do_nothing)
-        return closure()
-
-    stack.enter_context(shadow.replaced(trainer.strategy, "optimizer_step", only_closure))
-    for optimizer in trainer.optimizers:
-        stack.enter_context(shadow.replaced(optimizer, "step", only_closure))
-        for group in optimizer.param_groups:
-            stack.callback(group.update, group.copy())
-    for config in trainer.lr_scheduler_configs:
-        stack.enter_context(shadow.replaced(config.scheduler, "step", shadow.do_nothing))

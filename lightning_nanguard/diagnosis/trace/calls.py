@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.diagnosis.replay.mode import tensors_in
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.origins import Taint
 from lightning_nanguard.diagnosis.trace.values import Contents
-from lightning_nanguard.runtime import batches, precision, tensors
+from lightning_nanguard.runtime import containers, precision, tensors
+from lightning_nanguard.runtime.containers import tensors_in
 
 
 def op_name(op: Any) -> str:
@@ -45,12 +45,12 @@ class Call:
         name = op_name(self.op)
         bad = [entry for entry in self.bad_inputs if nan or not entry.taint.nan]
         if not self.in_place and is_pointwise(self.op):
-            bad = self._lying_under(output, nan, bad)
+            bad = self._overlapping_inputs(output, nan, bad)
         elif "mm" in name and found.plus_inf and not nan:  # A product overflowed beside an additive mask.
             bad = [entry for entry in bad if entry.contents.plus_inf or not entry.taint.is_passive]
         return sorted((entry.taint for entry in bad), key=lambda taint: taint.rank)
 
-    def _lying_under(self, output: Tensor, nan: bool, bad: list[BadInput]) -> list[BadInput]:
+    def _overlapping_inputs(self, output: Tensor, nan: bool, bad: list[BadInput]) -> list[BadInput]:
         """Of an elementwise op's bad inputs, those in the same places as its bad results."""
         selects = op_name(self.op) == "where"
         if not bad or (len(bad) == 1 and not bad[0].taint.is_passive and not selects):
@@ -58,17 +58,17 @@ class Call:
         if any(t.dim() > output.dim() or not values.is_dense(t) for t in (output, *(entry.tensor for entry in bad))):
             return bad  # A loss that also reduces, or a sparse tensor.
         mask = values.mask(output, nan)
-        lying, explained = [], torch.zeros_like(mask)
+        overlapping, explained = [], torch.zeros_like(mask)
         for entry in bad:
             overlap = mask & values.mask(entry.tensor, entry.taint.nan)
             if selects:
                 condition = self.arguments["condition"]
                 overlap &= condition if entry.tensor is self.arguments["self"] else ~condition
             if overlap.any():
-                lying.append(entry)
+                overlapping.append(entry)
                 explained |= overlap
-        is_fresh = all(entry.taint.is_passive for entry in lying) and not torch.equal(explained, mask)
-        return [] if is_fresh else lying
+        is_fresh = all(entry.taint.is_passive for entry in overlapping) and not torch.equal(explained, mask)
+        return [] if is_fresh else overlapping
 
     def describe_inputs(self, output: Tensor, nan: bool) -> str:
         pointwise = is_pointwise(self.op) and not self.in_place
@@ -83,10 +83,10 @@ class Call:
             if op_name(self.op) == "_to_copy":
                 wide = self.arguments["self"]
             else:
-                widened = batches.map_tensors(self.arguments, precision.to_float32)
+                widened = containers.map_tensors(self.arguments, precision.to_float32)
                 positional = [widened.pop("self")] if "self" in widened else []
-                wide = next(tensors_in(self.op(*positional, **widened)))
-        except (RuntimeError, TypeError, StopIteration):
+                wide = tensors_in(self.op(*positional, **widened))[0]
+        except (RuntimeError, TypeError, IndexError):
             return ""
         peak, limit = values.peak(wide), torch.finfo(output.dtype).max
         dtype = tensors.DTYPE_NAMES[output.dtype]

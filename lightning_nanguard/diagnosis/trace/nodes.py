@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_nanguard.diagnosis.trace.sites import Site, Sites
-from lightning_nanguard.runtime import compat
+from lightning_nanguard.runtime import internals
 
 
 class Nodes:
@@ -14,24 +14,24 @@ class Nodes:
         self._sites = sites
         self._numbers: list[int] = []
         self._calls: list[tuple[str, Site]] = []
-        self._first = compat.newest_node_number()
+        self._first = internals.newest_node_number()
 
     def note(self, op: str) -> None:
         """Call this for every forward op. Autograd makes an op's node just before the op is dispatched."""
-        number = compat.newest_node_number()
+        number = internals.newest_node_number()
         if op not in ("detach", "alias") and (not self._numbers or number > self._numbers[-1]):
             self._numbers.append(number)
             self._calls.append((op, self._sites.here()))
 
     def position(self, node: Any) -> int:
         """A number that the node has in every replay."""
-        return compat.node_number(node) - self._first
+        return internals.node_number(node) - self._first
 
     def forward_call(self, node: Any) -> tuple[str, Site]:
         is_late = node.name().endswith("CopySlices")  # Made after the op, for an in-place edit of a view.
-        index = bisect.bisect_left(self._numbers, compat.node_number(node)) - is_late
+        index = bisect.bisect_left(self._numbers, internals.node_number(node)) - is_late
         op, site = self._calls[min(max(index, 0), len(self._calls) - 1)]
-        if (function := compat.custom_function_name(node)) is not None:
+        if (function := internals.custom_function_name(node)) is not None:
             line = site.function_line or site.line
             return function, replace(site, line=line, user_line=line if site.user_line == site.line else site.user_line)
         if not is_late:

@@ -1,23 +1,15 @@
 """Which module and source line an op was called from."""
 
-import functools
 import os
-import sys
-import sysconfig
 from dataclasses import dataclass
 from types import FrameType
-from typing import Literal
 
 import torch
 from torch import nn
 
-from lightning_nanguard.runtime import state
+from lightning_nanguard.runtime import source, state
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_BOUNDARY = os.path.join(_PACKAGE, "diagnosis", "replay", "replayer.py")
-_DEMO = os.path.join(_PACKAGE, "demo")
 _FUNCTION_APPLY = torch.autograd.function.__file__
-_FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
 
 Line = tuple[str, int]
 
@@ -34,18 +26,6 @@ class Site:
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.line[0])}:{self.line[1]}" if self.line else self.module or "training_step"
-
-
-@functools.cache
-def owner(file: str) -> Literal["framework", "library", "user"]:
-    homes = [sys.modules[name].__path__[0] + os.sep for name in _FRAMEWORKS if name in sys.modules]
-    if file.startswith(_DEMO):
-        return "user"
-    if file.startswith((_PACKAGE, *homes, "<frozen", "<eval_with_key")):
-        return "framework"
-    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
-        return "library"
-    return "framework" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
 
 
 def _is_function_forward(frame: FrameType) -> bool:
@@ -67,11 +47,11 @@ class Sites:
     def here(self) -> Site:
         module = line = user_line = function_line = None
         in_function = False
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and (code := frame.f_code).co_filename != _BOUNDARY:
+        for frame in source.frames():
+            code = frame.f_code
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._names.get(id(frame.f_locals.get("self")))
-            kind = owner(code.co_filename)
+            kind = source.owner(code.co_filename)
             if kind != "framework":
                 position = (code.co_filename, frame.f_lineno)
                 line = line or position
@@ -82,5 +62,4 @@ class Sites:
                 in_function = in_function or _is_function_forward(frame)
             elif code.co_filename == _FUNCTION_APPLY and code.co_name == "apply":
                 in_function = True
-            frame = frame.f_back
         return Site(module or "", line, user_line, function_line)

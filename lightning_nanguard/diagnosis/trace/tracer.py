@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_nanguard.diagnosis.replay.mode import Watchdog, is_collective, tensors_in
-from lightning_nanguard.diagnosis.replay.sandbox import Holdings, storage_of
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode, is_collective
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import BadInput, Call, op_name
 from lightning_nanguard.diagnosis.trace.nodes import Nodes
 from lightning_nanguard.diagnosis.trace.origins import Origin, Source, Taint
 from lightning_nanguard.diagnosis.trace.sites import Sites
 from lightning_nanguard.diagnosis.trace.values import Contents
-from lightning_nanguard.runtime import batches, compat, state
+from lightning_nanguard.runtime import batches, containers, internals, state
+from lightning_nanguard.runtime.containers import tensors_in
 
 _HOPS_WITH_ROWS = 12
 _FP16_LIMIT = torch.finfo(torch.float16).max
@@ -26,7 +27,7 @@ _IGNORES_SELF = re.compile(r"copy_|fill_|zero_|new_|\w+_like|normal_|uniform_|be
 _FROM_OUTSIDE: tuple[Source, str | None] = ("constant", None)
 
 
-class Tracer(Watchdog):
+class Tracer(ReplayMode):
     """Keeps a `Taint` for each storage's NaNs and one for its Infs, so that views and in-place ops need no care.
 
     It keeps no dense tensor alive.
@@ -45,17 +46,19 @@ class Tracer(Watchdog):
         self._order = 0
         self.sent: Taint | None = None
         """The first non-finite value that this rank handed to a collective."""
+        self.culprit: Taint | None = None
+        """That of the result which was blamed."""
         self.drew_random_numbers = False
         self.near_limit: set[str] = set()
         """The modules in which an fp16 result rose to within 4 times of the limit."""
 
-    def prepare(self, holdings: Holdings, batch: Any) -> None:
-        super().prepare(holdings, batch)
+    def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
+        super().prepare(module_contents, batch)
         self._length = batches.length(batch)
         sources: list[tuple[Source, dict[str, Any]]] = [
-            ("attribute", holdings.tensors),
-            ("state", dict(self._model.named_parameters()) | state.buffers(self._model)),
-            ("input", dict(batches.named_tensors(batch))),
+            ("attribute", module_contents.tensors),
+            ("state", dict(self._model.named_parameters()) | state.named_buffers(self._model)),
+            ("input", containers.named_tensors(batch)),
         ]
         for source, named in sources:
             for name, tensor in named.items():
@@ -65,10 +68,18 @@ class Tracer(Watchdog):
         """Return a tensor's key, and keep it from being reused. That holds on to no memory, but a sparse tensor's."""
         if (key := _key(tensor)) not in self._references:
             has_storage = storage_of(tensor) is not None
-            self._references[key] = StorageWeakRef(compat.local(tensor).untyped_storage()) if has_storage else tensor
+            self._references[key] = StorageWeakRef(internals.local(tensor).untyped_storage()) if has_storage else tensor
         return key
 
-    def taint_of(self, tensor: Tensor) -> Taint:
+    def blame(self, bad: dict[str, Tensor]) -> str:
+        """The result whose origin was computed first."""
+        taints = {name: self._taint_of(tensor) for name, tensor in bad.items()}
+        order = {name: (t.origin.source in ("remote", "constant"), t.origin.order) for name, t in taints.items()}
+        name = min(order, key=order.__getitem__)
+        self.culprit = taints[name]
+        return name
+
+    def _taint_of(self, tensor: Tensor) -> Taint:
         return self._bad_among([tensor])[0].taint
 
     def _bad_among(self, candidates: list[Tensor]) -> list[BadInput]:
@@ -88,7 +99,7 @@ class Tracer(Watchdog):
         name = op_name(op)
         self._order += 1
         # With gradients enabled, an op within backward is a checkpoint's recomputed forward.
-        node = None if torch.is_grad_enabled() else compat.running_node()
+        node = None if torch.is_grad_enabled() else internals.running_node()
         if node is None:
             self._nodes.note(name)
         self.drew_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
@@ -98,14 +109,14 @@ class Tracer(Watchdog):
         read = {key: value for key, value in named.items() if key not in unread}
         if "batch_norm" in name and named.get("training"):  # Its schema does not say that it writes to these.
             written = [*written, *tensors_in([named.get("running_mean"), named.get("running_var")])]
-        inputs = list(tensors_in(list(read.values())))
+        inputs = tensors_in(read)
         overwritten = [tensor for tensor in inputs if _is_among(tensor, written)]
         bad_before = self._bad_among([tensor for tensor in overwritten if _key(tensor) in self._references])
 
         result = op(*args, **kwargs)
 
         if name == "_local_scalar_dense" and isinstance(result, float) and not math.isfinite(result):
-            self._as_numbers[str(result)] = self.taint_of(args[0])
+            self._as_numbers[str(result)] = self._taint_of(args[0])
         if (op.is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
             return result
         call = None
@@ -138,7 +149,7 @@ class Tracer(Watchdog):
 
     def _communicate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The result may still be on its way, so it is marked unseen, and looked at by the op that reads it."""
-        given = list(tensors_in(args))
+        given = tensors_in(args)
         bad = [entry.taint for entry in self._bad_among([t for t in given if _key(t) in self._references])]
         own = next((taint for taint in bad if not taint.is_passive and taint.origin.source != "remote"), None)
         self.sent = self.sent or own
@@ -207,4 +218,4 @@ def _is_among(value: object, candidates: list[Tensor]) -> bool:
 
 
 def _key(tensor: Tensor) -> int:
-    return storage_of(tensor) or compat.tensor_id(tensor)
+    return storage_of(tensor) or internals.tensor_id(tensor)

@@ -1,0 +1,47 @@
+"""What a diagnosis found, as labelled facts, and how those are laid out as text."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from typing import Self
+
+from lightning_nanguard.core import wording
+
+Fact = tuple[str, str]
+"""A label, and what was measured."""
+
+_WIDTH = 110
+_LABEL_WIDTH = 12
+# These hold paths and code to click on or paste, which wrapping would break.
+_VERBATIM = {"Where", "Called from", "In backward", "Source", "Paste", "Saved in"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    headline: str
+    facts: tuple[Fact, ...] = ()
+
+    def adding(self, *facts: tuple[str, str | None]) -> Self:
+        """The same with more facts. Empty ones are left out."""
+        return type(self)(self.headline, (*self.facts, *((label, text) for label, text in facts if text)))
+
+    def as_evidence(self) -> str:
+        lines = [self.headline, *(f"{label}: {text}" for label, text in self.facts)]
+        return "\n".join(line.replace("\n", " ") for line in lines)
+
+    def as_report(self, prefix: str = "") -> str:
+        lines = _wrap(prefix + self.headline, "", "  ")
+        for label, text in self.facts:
+            start = f"  {'' if label == 'Source' else label:<{_LABEL_WIDTH}}"
+            if label in _VERBATIM:
+                lines.append(start + ("    " if label == "Source" else "") + text.replace("\n", " "))
+            else:
+                lines += _wrap(text, start, " " * len(start))
+        return wording.printable("\n".join(lines))
+
+
+def _wrap(text: str, start: str, margin: str) -> list[str]:
+    """Break `text` into lines, but never within a `code span`."""
+    glued = re.sub("`[^`]*`", lambda span: span[0].replace(" ", "\0"), wording.printable(text))
+    wrapper = textwrap.TextWrapper(_WIDTH, start, margin, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in wrapper.wrap(glued)]

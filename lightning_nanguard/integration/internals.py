@@ -1,0 +1,128 @@
+"""Every private name of Lightning that this package touches. `tests/integration/test_internals.py` pins each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_nanguard.core.trouble import Position
+from lightning_nanguard.integration.attributes import restored
+
+CLIP_GRADIENTS = "_clip_gradients"
+"""The precision plugin calls it after every `on_before_optimizer_step`, also under manual optimization."""
+
+
+# Lightning's loops
+
+
+def logger_step(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def detects_anomalies(trainer: Trainer) -> bool:
+    return trainer._detect_anomaly
+
+
+def step_counter(trainer: Trainer) -> Any:
+    """The object whose `completed` is `trainer.global_step`."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        return loop.automatic_optimization.optim_progress.optimizer.step.total
+    return loop.manual_optimization.optim_step_progress.total
+
+
+@contextmanager
+def at_position(trainer: Trainer, position: Position) -> Iterator[None]:
+    """Make the Trainer report another position in the run, and then put its counters back."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    with (
+        restored(progress.total, ready=position.total_batch_idx + 1),
+        restored(progress.current, ready=position.batch_idx + 1),
+        restored(trainer.fit_loop.epoch_progress.current, completed=position.epoch),
+        restored(step_counter(trainer), completed=position.global_step),
+        restored(trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.current),
+    ):
+        yield
+
+
+def untoggle(module: LightningModule) -> None:
+    """Undo `toggle_optimizer` for every optimizer."""
+    for parameter, requires_grad in module._param_requires_grad_state.items():
+        parameter.requires_grad_(requires_grad)  # type: ignore[attr-defined]
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def current_hook(module: LightningModule) -> str | None:
+    return module._current_fx_name
+
+
+def set_current_hook(module: LightningModule, name: str | None) -> None:
+    module._current_fx_name = name
+
+
+def logged_results(trainer: Trainer) -> dict[str, Any]:
+    """The accumulators behind `self.log` in training. They replace their tensors, and never edit them in place."""
+    return trainer.fit_loop.epoch_loop._results
+
+
+def result_state(result: Any) -> tuple[Any, ...]:
+    fields = vars(result)
+    return fields.get("value"), fields.get("cumulated_batch_size"), result.has_reset, result._computed
+
+
+def rewind_result(result: Any, state: tuple[Any, ...]) -> None:
+    value, batch_size, result.has_reset, result._computed = state
+    for name, saved in (("value", value), ("cumulated_batch_size", batch_size)):
+        if saved is not None:
+            setattr(result, name, saved)
+    result._forward_cache = None  # Or the value of the step before would be logged as this one's.
+
+
+def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
+    """`trainer.callback_metrics`, without the refresh that reading the property sets off."""
+    return trainer._logger_connector._callback_metrics
+
+
+def logger_prefix(logger: Any) -> str:
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+
+
+def add_summary(logger: Any, summary: Any, step: int) -> None:
+    logger.experiment._get_file_writer().add_summary(summary, step)
+
+
+# Weight averaging
+
+
+def averaging_callbacks(trainer: Trainer) -> list[Any]:
+    return [callback for callback in callbacks(trainer) if hasattr(callback, "_average_model")]
+
+
+def callbacks(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
+
+
+def averaged_tensors(callback: Any) -> dict[str, Tensor]:
+    model = callback._average_model
+    tensors = {} if model is None else {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    if hasattr(callback, "n_averaged"):  # SWA makes it only when it starts to average.
+        tensors["n_averaged"] = torch.tensor(0) if callback.n_averaged is None else callback.n_averaged
+    return tensors
+
+
+def seed_empty_average(callback: Any, model: LightningModule) -> None:
+    """SWA hands back its average at the end even if that is of nothing, and so still the untrained weights."""
+    if getattr(callback, "n_averaged", None) == 0:
+        callback.transfer_weights(model, callback._average_model)
+
+
+def mark_averaged(callback: Any, global_step: int) -> None:
+    """Make `WeightAveraging` pass over a step."""
+    if hasattr(callback, "_latest_update_step"):
+        callback._latest_update_step = global_step

@@ -1,0 +1,126 @@
+"""Every patch that this package makes, each on one object and never on a class.
+
+Lightning has no hook around the step, the update or a checkpoint, so the guard wraps those methods for the length of a
+fit. Each function puts its patches on `stack`, and closing that takes them off.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lightning_nanguard.integration import internals
+from lightning_nanguard.integration.patching import Patch, is_patched, without_patches
+from lightning_nanguard.runtime import precision
+from lightning_nanguard.runtime.internals import is_a
+
+Wrapper = Callable[..., Any]
+"""Gets the original method, and then the call's arguments."""
+
+
+def around_compiled_code(wrapper: Wrapper) -> Wrapper:
+    """Dynamo leaves `wrapper` itself alone, and still compiles what it calls."""
+    return torch.compiler.disable(wrapper, recursive=False)  # type: ignore[no-any-return]
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+# For a whole fit
+
+
+def measure_steps(stack: ExitStack, trainer: Trainer, backward: Wrapper, before_clipping: Wrapper) -> None:
+    """`backward` gets the loss before any scaling. `before_clipping` follows every `on_before_optimizer_step`."""
+    stack.enter_context(Patch(trainer.strategy, "backward", backward))
+    stack.enter_context(Patch(trainer.precision_plugin, internals.CLIP_GRADIENTS, before_clipping))
+
+
+def guard_steps(stack: ExitStack, trainer: Trainer, training_step: Wrapper, update: Wrapper) -> None:
+    """`training_step` follows every hook that could change the batch or the RNGs."""
+    stack.enter_context(Patch(trainer.strategy, "training_step", training_step))
+    stack.enter_context(Patch(trainer.precision_plugin, "optimizer_step", update))
+
+
+def guard_raw_optimizers(stack: ExitStack, trainer: Trainer, step: Wrapper) -> None:
+    """`self.optimizers(use_pl_optimizer=False)` bypasses Lightning. `step` gets the optimizer first."""
+    for optimizer in trainer.optimizers:
+        stack.enter_context(Patch(optimizer, "step", partial(step, optimizer)))
+
+
+def guard_checkpoints(stack: ExitStack, trainer: Trainer, save: Wrapper, after_exception: Wrapper) -> None:
+    """After an exception there is no `teardown`, but the strategy hears of it once all callbacks have."""
+    stack.enter_context(Patch(trainer, "save_checkpoint", save))
+    stack.enter_context(Patch(trainer.strategy, "on_exception", after_exception))
+
+
+def run_in_float32(stack: ExitStack, module: nn.Module, device_type: str) -> None:
+    stack.enter_context(Patch(module, "forward", partial(precision.call_in_float32, device_type)))
+
+
+def runs_in_float32(module: nn.Module) -> bool:
+    return is_patched(module, "forward", precision.call_in_float32)
+
+
+# From a skipped step until the next batch
+
+
+def hold_step_schedulers(stack: ExitStack, trainer: Trainer) -> None:
+    def all_but_steps(original: Wrapper, interval: str, *args: Any, **kwargs: Any) -> None:
+        if interval != "step":
+            original(interval, *args, **kwargs)
+
+    stack.enter_context(Patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", all_but_steps))
+
+
+def hold_scheduler(stack: ExitStack, scheduler: object) -> None:
+    """For one that the user steps. A scheduler's `state_dict` is its attributes."""
+    stack.enter_context(Patch(scheduler, "step", _nothing))
+    stack.enter_context(Patch(scheduler, "state_dict", without_patches))
+
+
+def follow_batch_end(stack: ExitStack, trainer: Trainer, hook: Wrapper) -> None:
+    """The module's own `on_train_batch_end` runs after every callback's."""
+    stack.enter_context(Patch(trainer.lightning_module, "on_train_batch_end", hook))
+
+
+# Around a checkpoint
+
+
+def wrap_checkpoint_write(stack: ExitStack, trainer: Trainer, write: Wrapper) -> None:
+    stack.enter_context(Patch(trainer.strategy, "save_checkpoint", write))
+
+
+def stop_saving_on_exception(stack: ExitStack, trainer: Trainer) -> None:
+    for saver in trainer.checkpoint_callbacks:
+        if getattr(saver, "save_on_exception", False):
+            stack.enter_context(Patch(saver, "on_exception", _nothing))
+
+
+# For a replay
+
+
+def detach_step(stack: ExitStack, trainer: Trainer) -> None:
+    """Cut the step off from the loggers, checkpoints, optimizers and schedulers."""
+
+    def only_closure(original: Wrapper, *args: Any, closure: Any = None, **kwargs: Any) -> Any:
+        return (closure or next((argument for argument in args[-1:] if callable(argument)), _nothing))()
+
+    for module in trainer.lightning_module.modules():
+        if is_a(module, "LightningModule"):
+            stack.enter_context(Patch(module, "log", _nothing))
+            stack.enter_context(Patch(module, "print", _nothing))
+    stack.enter_context(Patch(trainer, "save_checkpoint", _nothing))
+    stack.enter_context(Patch(trainer.strategy, "optimizer_step", only_closure))
+    for optimizer in trainer.optimizers:
+        stack.enter_context(Patch(optimizer, "step", only_closure))
+    for config in trainer.lr_scheduler_configs:
+        hold_scheduler(stack, config.scheduler)
+
+
+def divert_backward(stack: ExitStack, trainer: Trainer, backward: Wrapper) -> None:
+    stack.enter_context(Patch(trainer.strategy, "backward", backward))

@@ -1,0 +1,73 @@
+"""Calls a LightningModule's step outside Lightning's loop, for a replay."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor, nn
+
+from lightning_nanguard.core.trouble import Position
+from lightning_nanguard.integration import internals, patches
+from lightning_nanguard.runtime import fsdp_internals
+from lightning_nanguard.runtime.state import TrainingState
+
+_AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+_DEFAULT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
+
+class LightningStepRunner:
+    """Implements `runtime.loop.StepRunner`."""
+
+    def __init__(self, trainer: Trainer, state: TrainingState, sharded: bool = False) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self.state, self.sharded = state, sharded
+        self.automatic = self._module.automatic_optimization
+        self.autocast_dtype = _AUTOCAST_DTYPES.get(trainer.precision)
+        self.default_dtype = _DEFAULT_DTYPES.get(trainer.precision, torch.get_default_dtype())
+
+    @contextmanager
+    def detached(self, position: Position) -> Iterator[None]:
+        trainer = self._trainer
+        with ExitStack() as stack:
+            patches.detach_step(stack, trainer)
+            stack.enter_context(internals.at_position(trainer, position))
+            stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
+            stack.callback(setattr, trainer, "loggers", trainer.loggers)
+            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            stack.callback(internals.set_current_hook, self._module, internals.current_hook(self._module))
+            internals.set_current_hook(self._module, "training_step")
+            internals.untoggle(self._module)
+            if self.sharded:
+                stack.push(self._abandon_on_error)
+            yield
+
+    def _abandon_on_error(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None and self._trainer.model is not None:
+            fsdp_internals.abandon_step(self._trainer.model)
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._trainer.precision_plugin.train_step_context()
+
+    def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> Any:
+        def manual_backward(original: Any, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            backward(loss, *args, **kwargs)
+
+        strategy = self._trainer.strategy
+        with ExitStack() as stack:
+            patches.divert_backward(stack, self._trainer, manual_backward)
+            # Pass by DDP's wrapper, which would communicate, but not by FSDP's, which gathers the weights.
+            if self.sharded:
+                return type(strategy).training_step(strategy, *arguments)
+            return self._module.training_step(*arguments)
+
+    @contextmanager
+    def in_float32(self, module: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            patches.run_in_float32(stack, module, self.state.device.type)
+            yield
+
+    def is_in_float32(self, module: nn.Module) -> bool:
+        return patches.runs_in_float32(module)

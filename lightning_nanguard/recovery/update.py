@@ -1,0 +1,47 @@
+"""What is done to an optimizer around one of its updates."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_nanguard.runtime import containers, tensors
+from lightning_nanguard.runtime.optimizers import parameters_of
+
+
+class LearningRateCut:
+    """Lowers the learning rates for one update. No scheduler sees it, so none can undo or compound it."""
+
+    def __init__(self, optimizer: Optimizer, factor: float) -> None:
+        self._optimizer, self._factor = optimizer, factor
+        self._applied: list[tuple[dict[str, Any], Any, Any]] = []
+
+    def apply(self) -> None:
+        if self._factor == 1:
+            return
+        for group in self._optimizer.param_groups:
+            if (rate := group.get("lr")) is not None:
+                group["lr"] = cut = rate * self._factor
+                self._applied.append((group, rate, cut))
+
+    def lift(self) -> None:
+        while self._applied:
+            group, rate, cut = self._applied.pop()
+            if group["lr"] is cut:  # Otherwise the optimizer has set a rate of its own.
+                group["lr"] = rate
+
+
+class Rewind:
+    """LBFGS moves the weights between the calls of its closure, so a skip has to take them back."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._weights = [(weight, weight.detach().clone()) for weight in parameters_of(optimizer)]
+        self._state = {
+            weight: containers.map_tensors(entries, tensors.fresh_copy) for weight, entries in optimizer.state.items()
+        }
+
+    def restore(self) -> None:
+        for weight, saved in self._weights:
+            tensors.overwrite(weight, saved)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)

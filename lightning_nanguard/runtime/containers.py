@@ -1,0 +1,150 @@
+"""Reaching the tensors in a batch, an output or an optimizer's state, whatever holds them.
+
+Containers are read and filled through their built-in base class, since their own methods may refuse or do more.
+"""
+
+import copy
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+Path = tuple[Any, ...]
+"""The keys, indices and `Attribute`s that lead to a value."""
+
+_MAX_DEPTH = 8
+_MAX_ITEMS = 10_000
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Opaque:
+    """What derives from this is not looked into."""
+
+
+_OPAQUE = (Opaque, Tensor, nn.Module, Dataset, Iterator, type, ModuleType, FunctionType)
+
+
+class Attribute(str):
+    """The name of an attribute, as opposed to a key."""
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """What an object holds in its `__dict__` and its slots."""
+    state: Any = object.__getstate__(value) or {}
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return list(enumerate(value)) if len(value) <= _MAX_ITEMS and not _SCALARS.issuperset(map(type, value)) else []
+    if kind is dict or kind is MappingProxyType:
+        return list(value.items()) if len(value) <= _MAX_ITEMS else []
+    if kind in _SCALARS or isinstance(value, _OPAQUE) or hasattr(kind, "__del__"):  # A copy would free what it shares.
+        return []
+    items: list[tuple[Any, Any]] = []
+    if isinstance(value, dict):
+        items = list(dict.items(value) if not isinstance(value, OrderedDict) else OrderedDict.items(value))
+    elif isinstance(value, list | tuple | deque):
+        items = list(zip(map(Attribute, getattr(kind, "_fields", ())), value, strict=False)) or list(enumerate(value))
+    if isinstance(value, tuple) or getattr(value, "__dict__", None) is value:
+        return items
+    return items + [(Attribute(name), item) for name, item in attributes(value).items()]
+
+
+def _copy(value: Any) -> Any:
+    kind = type(value)
+    if kind is list or kind is dict:
+        return value.copy()
+    if isinstance(value, tuple | MappingProxyType):
+        return value
+    if hasattr(kind, "__copy__") and (twin := copy.copy(value)) is not value:
+        return twin
+    built_in: Any = next(base for base in kind.__mro__ if isinstance(base.__new__, BuiltinFunctionType))
+    twin = built_in.__new__(kind)
+    if isinstance(value, list):
+        list.extend(twin, value)
+    if getattr(value, "__dict__", None) is value:  # A dict whose keys are its attributes.
+        object.__setattr__(twin, "__dict__", twin)
+    return _fill(twin, _children(value))
+
+
+def _fill(twin: Any, children: list[tuple[Any, Any]]) -> Any:
+    kind = type(twin)
+    if isinstance(twin, tuple):
+        items = [item for _, item in children]
+        return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
+    if kind is MappingProxyType:
+        return MappingProxyType(dict(children))
+    base: Any = next((base for base in (list, OrderedDict, dict, deque) if isinstance(twin, base)), None)
+    for key, item in children:
+        if type(key) is Attribute:
+            object.__setattr__(twin, str(key), item)
+        else:
+            base.__setitem__(twin, key, item)
+    return twin
+
+
+def walk(value: Any, visit: Callable[[Path, Any], Any], *, copies: bool = False) -> Any:
+    """Pass everything that is no container through `visit`, and return `value` with the results in their places.
+
+    `value` itself is never changed. With `copies`, every container of tensors is a new one. Without, only those are in
+    which something was replaced. What is reached twice is visited once.
+    """
+    return _walk(value, (), visit, copies, {})
+
+
+def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool, seen: dict[int, Any]) -> Any:
+    if id(node) in seen:
+        return seen[id(node)][1]
+    children = None if isinstance(node, Tensor) or len(path) >= _MAX_DEPTH else _children(node)
+    if not children:
+        result = visit(path, node)
+        if type(node) not in _SCALARS:
+            seen[id(node)] = (node, result)
+        return result
+    twin = None
+    if copies and type(node) not in (list, tuple, dict):
+        if not tensors_in(node):
+            return node
+        children = _children(twin := _copy(node))  # Its own `__copy__` may have tied new parts to the twin.
+    seen[id(node)] = (node, node if twin is None else twin)
+    results = [(key, _walk(item, (*path, key), visit, copies, seen)) for key, item in children]
+    if copies or any(new is not old for (_, new), (_, old) in zip(results, children, strict=True)):
+        seen[id(node)] = (node, _fill(_copy(node) if twin is None else twin, results))
+    return seen[id(node)][1]
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """Copy the containers of `value`, passing each tensor through `function`."""
+    return walk(value, lambda path, leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, copies=True)
+
+
+def leaves(value: Any) -> list[tuple[Path, Any]]:
+    """All in `value` that is no container, or a list of nothing but numbers and strings."""
+    found: list[tuple[Path, Any]] = []
+
+    def note(path: Path, leaf: Any) -> Any:
+        found.append((path, leaf))
+        return leaf
+
+    walk(value, note)
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def named_tensors(value: Any, root: str = "batch") -> dict[str, Tensor]:
+    """Each tensor in `value`, by the expression that reaches it."""
+    return {expression(value, path, root): leaf for path, leaf in leaves(value) if isinstance(leaf, Tensor)}
+
+
+def expression(value: Any, path: Path, root: str = "batch") -> str:
+    if isinstance(value, Mapping) and len(path) > 1 and type(path[0]) is Attribute and type(path[1]) is str:
+        path = path[1:]  # The dict in which a mapping keeps its items.
+    return root + "".join(f".{key}" if type(key) is Attribute else f"[{key!r}]" for key in path)

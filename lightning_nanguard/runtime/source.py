@@ -1,0 +1,43 @@
+"""Whose code a file or a frame of the stack is."""
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from importlib import resources
+from types import FrameType
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+_PACKAGE = os.path.join(str(resources.files("lightning_nanguard")), "")
+_FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
+
+
+@functools.cache
+def owner(file: str) -> Literal["framework", "library", "user"]:
+    def home(package: str) -> tuple[str, ...]:
+        return tuple(folder + os.sep for folder in getattr(sys.modules.get(package), "__path__", ()))
+
+    if file.startswith(home("lightning_nanguard.demo")):
+        return "user"
+    if file.startswith((_PACKAGE, "<frozen", "<eval_with_key")) or any(file.startswith(home(n)) for n in _FRAMEWORKS):
+        return "framework"
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return "library"
+    return "framework" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
+
+
+def as_outermost(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `function`, hiding everything further out from `frames`."""
+    return function(*args, **kwargs)
+
+
+def frames() -> Iterator[FrameType]:
+    """The stack from the inside out, as far as the nearest `as_outermost`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not as_outermost.__code__:
+        yield frame
+        frame = frame.f_back

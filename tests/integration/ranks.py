@@ -1,0 +1,323 @@
+"""Scenarios for two gloo ranks. Run as a script, it is one rank that goes through them all under one strategy."""
+
+import contextlib
+import math
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedError, is_replaying, replay
+from lightning_nanguard.integration.loop import LightningState
+from tests.helpers import (
+    BAD_ROW,
+    Manual,
+    Model,
+    adam,
+    amp,
+    assert_identical,
+    fit,
+    is_finite,
+    line_of,
+    loader,
+    make_batches,
+    read_scalars,
+    training_state,
+    without,
+)
+
+
+class CpuFsdp(FSDPStrategy):
+    """Lightning refuses `FSDPStrategy` itself on a CPU."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    # Lightning asks FSDP to move the gathered state to the CPU. If it is there already, torch reads freed memory.
+    def lightning_module_state_dict(self):
+        return self.model.state_dict()
+
+    def optimizer_state(self, optimizer):
+        state = FullyShardedDataParallel.optim_state_dict(self.model, optimizer)
+        return state if self.is_global_zero else {}
+
+
+class Syncing(Model):
+    def configure_model(self):
+        if self.device_mesh is not None and not hasattr(self.net, "reshard"):
+            for part in (self.net[0], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return loss
+
+
+class Gathering(Syncing):
+    def loss(self, batch):
+        x, y, gate = batch
+        return super().loss((x - self.all_gather(x).mean(), y, gate))
+
+
+class FailingReplay(Syncing):
+    """Its replay raises on rank 0, at a place that leaves rank 1 heading for a collective."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place = place
+        self.net[0].register_forward_hook(lambda *args: self.fail_at("in a module"))
+
+    def fail_at(self, place):
+        if place == self.place and is_replaying() and self.global_rank == 0:
+            raise KeyError("only here")
+
+    def loss(self, batch):
+        x, y, gate = batch
+        self.all_gather(x)
+        self.fail_at("before the model")
+        out = self.net(x)
+        out.register_hook(lambda grad: self.fail_at("in backward"))
+        self.fail_at("after the model")
+        self.all_gather(x)
+        return (self.gate(out, gate) - y).square().mean()
+
+
+class Rank:
+    def __init__(self, strategy):
+        self.strategy, self.rank = strategy, LightningEnvironment().local_rank()
+
+    def batches(self, count, faults=None, on=1):
+        return make_batches(count, faults if self.rank == on else None, seed=self.rank)
+
+    def train(self, model, made, *callbacks, **options):
+        strategy = {
+            "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True, static_graph=options.pop("static_graph", False)),
+            "fsdp": lambda: CpuFsdp(auto_wrap_policy={torch.nn.Linear}),
+            "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+        }[self.strategy]()
+        states = []
+        keep = LambdaCallback(on_train_end=lambda trainer, module: states.append(self.state(trainer)))
+        fit(model, made, *callbacks, keep, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
+        return states[0]
+
+    def state(self, trainer):
+        tensors = [*LightningState(trainer).weights().values(), *trainer.lightning_module.buffers()]
+        tensors += [value for entries in trainer.optimizers[0].state.values() for value in entries.values()]
+        tensors += [trainer.callback_metrics.get("loss_epoch", torch.zeros(()))]
+        return [getattr(tensor, "_local_tensor", tensor).detach().clone() for tensor in tensors]
+
+    def assert_all_agree(self, value):
+        values = [None, None]
+        dist.all_gather_object(values, value)
+        assert values[0] == values[1]
+
+
+def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
+    faults = {0: "backward", 3: "forward", 6: "input"}
+    made, guard = rank.batches(9, faults, on=guilty), NanGuardCallback(snapshot_every_n_steps=2)
+    expected = rank.train(kind(adam, batch_norm=True), without(made, faults), **options)
+    assert_identical(
+        rank.train(kind(adam, batch_norm=True), without(made, faults), NanGuardCallback(), **options), expected
+    )
+    assert_identical(rank.train(kind(adam, batch_norm=True), made, guard, **options), expected)
+    assert [
+        (each.total_batch_idx, each.cause.rank, each.cause.op, each.cause.line, each.cause.rows)
+        for each in guard.incidents
+    ] == [
+        (0, guilty, "sqrt", line_of("backward culprit"), (BAD_ROW,)),
+        (3, guilty, "log", line_of("forward culprit"), (BAD_ROW,)),
+        (6, guilty, None, None, (BAD_ROW,)),
+    ], "\n".join(map(str, guard.incidents))
+    assert guard.incidents[1].cause.module == "gate"
+    rank.assert_all_agree((guard.stats, [str(incident) for incident in guard.incidents]))
+    assert len(list(Path(guard.incidents[0].path).parent.iterdir())) == 3
+    return guard
+
+
+def one_rank_goes_bad(rank):
+    guard = skip_and_diagnose(rank)
+    if rank.strategy == "ddp":
+        assert replay(guard.incidents[0].path, Model(adam, batch_norm=True)) == guard.incidents[0].cause
+
+
+def a_collective_inside_the_step(rank):
+    skip_and_diagnose(rank, Gathering, guilty=0)
+
+
+def a_replay_that_raises_on_one_rank(rank):
+    made = rank.batches(6, {2: "backward"}, on=0)
+    expected = rank.train(FailingReplay(None), without(made, [2]))
+    for place in ("before the model", "in a module", "after the model", "in backward"):
+        guard = NanGuardCallback()
+        assert_identical(rank.train(FailingReplay(place), made, guard), expected)
+        assert "only here" in guard.incidents[0].cause.evidence, str(guard.incidents[0])
+
+
+def a_replay_that_runs_out_of_time(rank):
+    made, guard = rank.batches(6, {2: "backward"}), NanGuardCallback(diagnosis_timeout=1e-9)
+    assert_identical(rank.train(Gathering(), made, guard), rank.train(Gathering(), without(made, [2])))
+    assert "`diagnosis_timeout`" in guard.incidents[0].cause.evidence
+
+
+def accumulation(rank):
+    made, guard = rank.batches(8, {2: "backward"}), NanGuardCallback()
+    expected = rank.train(Syncing(), without(made, [2, 3]), accumulate_grad_batches=2)
+    assert_identical(rank.train(Syncing(), made, guard, accumulate_grad_batches=2), expected)
+    assert (guard.incidents[0].total_batch_idx, guard.incidents[0].cause.rank) == (2, 1)
+
+
+class RuinOneRank(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 4 and trainer.global_rank == 1:
+            for weight in module.parameters():
+                getattr(weight, "_local_tensor", weight).data.fill_(math.nan)
+
+
+def rollback(rank):
+    made, guard = rank.batches(9), NanGuardCallback(snapshot_every_n_steps=2)
+    actual = rank.train(Syncing(adam), made, guard, RuinOneRank())
+    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:2] + made[6:])[:-1])
+    assert (guard.stats.rollbacks, guard.incidents[0].cause.rank) == (1, 1)
+
+
+def rollback_after_validation(rank):
+    class Validating(Syncing):
+        def val_dataloader(self):
+            return loader(make_batches(1))
+
+        def validation_step(self, batch, batch_idx):
+            self.loss(batch)
+
+    def ruin(trainer, module):
+        if trainer.current_epoch == 0 and not trainer.sanity_checking:
+            for entries in trainer.optimizers[0].state.values():
+                entries["exp_avg"].fill_(math.nan)
+
+    made, guard = rank.batches(3), NanGuardCallback()
+    actual = rank.train(Validating(adam), made, LambdaCallback(on_validation_end=ruin), guard, max_epochs=2)
+    assert_identical(actual, rank.train(Validating(adam), made))
+    assert guard.stats.rollbacks == 1
+
+
+def halt_and_resume(rank):
+    made = rank.batches(8, {3: "forward"})
+    with contextlib.suppress(TrainingHaltedError):
+        guard = NanGuardCallback(action="halt", patience=1, dirpath="halted")
+        rank.train(Syncing(adam), made, guard)
+    assert guard.incidents[0].action == "halt"
+    (path,) = Path("halted").glob("*.ckpt")
+    guard = NanGuardCallback()
+    assert is_finite(rank.train(Syncing(adam), rank.batches(8), guard, ckpt_path=path))
+    assert (guard.stats.steps, guard.stats.faults) == (8, 1)
+
+
+def no_ruined_checkpoint(rank):
+    saver = ModelCheckpoint("saved", every_n_train_steps=1, save_weights_only=True)
+    with contextlib.suppress(TrainingHaltedError):
+        rank.train(Syncing(), rank.batches(8), NanGuardCallback(action="halt"), RuinOneRank(), saver)
+    assert [path.name for path in Path("saved").iterdir()] == ["epoch=0-step=4.ckpt"]
+
+
+def an_unwritable_halt_checkpoint(rank):
+    Path("a file").touch()
+    try:
+        rank.train(
+            Syncing(), rank.batches(4, {1: "input"}), NanGuardCallback(action="halt", patience=1, dirpath="a file/in")
+        )
+    except TrainingHaltedError as error:
+        outcome = error.checkpoint_path, error.incident.path
+    assert outcome == (None, None)
+
+
+def the_logged_norm_is_the_whole_models(rank):
+    logger, reference = TensorBoardLogger("logs", version=0), Model()
+    rank.train(Syncing(), rank.batches(1), NanGuardCallback(), logger=logger, log_every_n_steps=1)
+    sum(reference.loss(make_batches(1, seed=seed)[0]) / 2 for seed in range(2)).backward()
+    expected = torch.cat([weight.grad.flatten() for weight in reference.parameters()]).norm().item()
+    if rank.rank == 0:
+        assert math.isclose(read_scalars(logger.log_dir)["nanguard/grad_norm"][0], expected, rel_tol=1e-5)
+
+
+def one_small_all_reduce_a_step(rank):
+    def collectives(*callbacks):
+        profiler = torch.profiler.profile(record_shapes=True)
+
+        def switch(trainer, *args):
+            {2: profiler.start, 62: profiler.stop}.get(trainer.global_step, lambda: None)()
+
+        rank.train(Syncing(batch_norm=True), rank.batches(63), LambdaCallback(on_train_batch_start=switch), *callbacks)
+        return Counter(event.name for event in profiler.events() if event.name.startswith("c10d::"))
+
+    assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 60}
+
+
+def ddp_with_a_static_graph(rank):
+    skip_and_diagnose(rank, static_graph=True)
+
+
+def ddp_with_a_scaler_and_modules_in_float32(rank):
+    def run(made, *callbacks):
+        return rank.train(Syncing(), made, KeepInFloat32(modules=["net.0"]), *callbacks, plugins=[amp(2.0**18)])
+
+    made, guard = rank.batches(12, {7: "forward"}), NanGuardCallback()
+    assert_identical(run(made, guard), run(without(made, [7])))
+    assert guard.stats.faults == 1 < guard.stats.overflows
+
+
+def ddp_with_manual_optimization(rank):
+    def run(made, *callbacks):
+        strategy = DDPStrategy(find_unused_parameters=True)
+        return training_state(
+            fit(Manual(), made, *callbacks, strategy=strategy, devices=2, use_distributed_sampler=False)
+        )
+
+    made, guard = rank.batches(6, {2: "backward"}), NanGuardCallback()
+    assert_identical(run(made, guard), run(without(made, [2])))
+    assert (guard.incidents[0].cause.rank, guard.incidents[0].cause.op) == (1, "sqrt")
+
+
+EVERYWHERE = [
+    one_rank_goes_bad,
+    a_collective_inside_the_step,
+    a_replay_that_raises_on_one_rank,
+    a_replay_that_runs_out_of_time,
+    accumulation,
+    rollback,
+    rollback_after_validation,
+    halt_and_resume,
+    no_ruined_checkpoint,
+    an_unwritable_halt_checkpoint,
+    the_logged_norm_is_the_whole_models,
+    one_small_all_reduce_a_step,
+]
+SCENARIOS = {
+    "ddp": [
+        *EVERYWHERE,
+        ddp_with_a_static_graph,
+        ddp_with_a_scaler_and_modules_in_float32,
+        ddp_with_manual_optimization,
+    ],
+    "fsdp": EVERYWHERE,
+    "fsdp2": EVERYWHERE,
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    this = Rank(sys.argv[1])
+    for scenario in SCENARIOS[this.strategy]:
+        try:
+            scenario(this)
+            verdict = "passed"
+        except AssertionError:
+            verdict = traceback.format_exc()
+        Path(f"{scenario.__name__}.{this.rank}").write_text(verdict)

@@ -1,0 +1,297 @@
+"""Rolling back, halting, and what may reach a checkpoint."""
+
+import math
+import pickle
+from functools import partial
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.optim import lr_scheduler
+
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError
+from tests.helpers import (
+    PRECISIONS,
+    History,
+    Model,
+    Sabotage,
+    adam,
+    amp,
+    assert_identical,
+    decaying,
+    fit,
+    guarded,
+    is_finite,
+    loader,
+    make_batches,
+    ours,
+    sgd,
+    training_state,
+)
+
+QUICK = {"patience": 3, "snapshot_every_n_steps": 5}
+SNAPSHOT_GB = (49 * 4) * 2 / 1e9  # `Model`'s 49 weights, and as many of SGD's momentum.
+
+
+def halted(model, made, *callbacks, **options):
+    with pytest.raises(TrainingHaltedError) as raised:
+        guarded(model, made, *callbacks, **options)
+    return raised.value
+
+
+def checkpoints():
+    return {path.name: torch.load(path, weights_only=True) for path in Path().rglob("*.ckpt")}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_rollback_restores_the_newest_verified_state_and_time_goes_on(precision):
+    history, guard = History(), NanGuardCallback(**QUICK)
+    model = Model(adam, decaying, batch_norm=True)
+    plugins = {"plugins": [amp(4.0, growth_interval=7)]} if precision == "16-mixed" else {"precision": precision}
+    trainer = fit(model, make_batches(25), guard, Sabotage([17]), history, **plugins)
+
+    restored, snapshot, before = history.states[19], history.states[10], history.states[18]
+    assert_identical(restored["model"], snapshot["model"])
+    assert_identical(restored["optimizers"][0]["state"], snapshot["optimizers"][0]["state"])
+    assert restored["scaler"] == snapshot["scaler"]
+    assert restored["optimizers"][0]["param_groups"] == before["optimizers"][0]["param_groups"]
+    assert (trainer.global_step, guard.stats.rollbacks, guard.incidents[0].action) == (25, 1, "rollback")
+
+
+def test_finite_wrecked_weights_roll_back_after_patience_and_the_report_says_why():
+    guard = guarded(Model(), make_batches(25), Sabotage([12], 1e30), guard=QUICK)
+    (incident,) = guard.incidents
+    assert (guard.stats.faults, guard.stats.rollbacks, incident.count, incident.action) == (3, 1, 3, "rollback")
+    assert str(incident).startswith("NanGuard: an update wrecked the weights")
+
+
+def test_each_repeat_goes_further_back_until_the_run_halts():
+    history = History()
+    error = halted(Model(), make_batches(60), Sabotage([42, 44, 46, 48]), history, guard={"snapshot_every_n_steps": 10})
+    assert_identical(history.states[44]["model"], history.states[30]["model"])
+    assert_identical(history.states[46]["model"], history.states[20]["model"])
+    assert_identical(history.states[48]["model"], history.states[20]["model"])
+    assert "the limit of 3 rollbacks is reached" in " ".join(str(error).split())
+
+
+SCHEDULERS = {
+    "none": None,
+    "recursive": decaying,
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=40),
+}
+
+
+class Rates(pl.Callback):
+    """The learning rate that each step is scheduled to have, and the one that it gets."""
+
+    def __init__(self):
+        self.factors = {}
+
+    def on_train_batch_start(self, trainer, *args):
+        self.scheduled = trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.factors[trainer.global_step] = optimizer.param_groups[0]["lr"] / self.scheduled
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_the_cut_holds_under_any_scheduler_and_is_lifted(scheduler):
+    rates, made = Rates(), make_batches(30)
+    guard = NanGuardCallback(rollback_reset_steps=8)
+    trainer = fit(Model(scheduler=SCHEDULERS[scheduler]), made, guard, Sabotage([2, 5, 8]), rates)
+    assert list(rates.factors.values()) == [1] * 7 + [0.5] * 3 + [0.25] * 8 + [1] * 12
+    plain = fit(Model(scheduler=SCHEDULERS[scheduler]), made[:27])
+    assert trainer.optimizers[0].param_groups[0]["lr"] == plain.optimizers[0].param_groups[0]["lr"]
+
+
+def test_the_guards_state_survives_a_resume():
+    made = make_batches(10, {1: "forward"})
+    first = NanGuardCallback()
+    fit(Model(), made, first, Sabotage([3, 6])).save_checkpoint("saved.ckpt")
+    assert "NanGuardCallback" in checkpoints()["saved.ckpt"]["callbacks"]
+
+    rates, second = Rates(), NanGuardCallback(patience=4)
+    fit(Model(), made, second, rates, ckpt_path="saved.ckpt", max_epochs=2)
+    assert set(rates.factors.values()) == {0.5}
+    assert (second.stats.steps, second.stats.faults, second.stats.rollbacks) == (20, 4, 2)
+    assert [incident.cause for incident in second.incidents] == [incident.cause for incident in first.incidents]
+    assert second.incidents[0].count == 2
+
+
+def test_state_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="format version 99"):
+        NanGuardCallback().load_state_dict(NanGuardCallback().state_dict() | {"version": 99})
+
+
+def test_corrupt_data_is_skipped_past_patience_and_halts_at_the_rate():
+    guard = guarded(Model(), make_batches(60, dict.fromkeys(range(10, 50), "input")))
+    assert (guard.stats.faults, guard.stats.rollbacks) == (40, 0)
+
+    model, made = Model(), make_batches(90, dict.fromkeys(range(10, 90), "input"))
+    error = halted(model, made)
+    assert error.incident.count == 51
+    assert_identical(model.state_dict(), training_state(fit(Model(), made[:10]))["model"])
+
+
+def test_a_mask_that_every_batch_holds_does_not_rule_out_a_rollback():
+    class Masked(Model):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch[:3])
+
+    made = [(*batch, torch.tensor([0, -math.inf])) for batch in make_batches(20)]
+    assert guarded(Masked(), made, Sabotage([7], 1e30), guard=QUICK).stats.rollbacks == 1
+
+
+def test_with_no_applied_step_to_undo_it_halts():
+    error = halted(Model(), make_batches(20, dict.fromkeys(range(20), "forward")))
+    assert error.incident.count == 10
+    assert "no applied step to undo" in " ".join(str(error).split())
+
+
+def test_the_halt_checkpoint_resumes():
+    model, made = Model(adam, decaying), make_batches(20, dict.fromkeys(range(5, 8), "forward"))
+    error = halted(model, made, guard={"action": "halt", "patience": 3}, min_steps=15)
+    assert repr(error.checkpoint_path) in str(error)
+    assert str(error.incident) in str(error)
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+    assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], model.state_dict())
+
+    guard = NanGuardCallback(action="halt", patience=3)
+    trainer = fit(Model(adam, decaying), make_batches(20), guard, ckpt_path=error.checkpoint_path)
+    assert trainer.global_step == 20
+    assert (guard.stats.faults, guard.incidents[0].action) == (3, "halt")
+
+
+@pytest.mark.parametrize("poisoned", ["net.0.weight", "net.1.running_var"])
+def test_a_start_that_is_not_finite_halts_at_once(poisoned):
+    model = Model(batch_norm=True)
+    model.state_dict()[poisoned][0] = math.nan
+    error = halted(model, make_batches(5), ModelCheckpoint(save_last=True))
+    assert (error.checkpoint_path, error.incident.cause.phase, model.global_step) == (None, "state", 0)
+    assert not checkpoints()
+
+
+SAVERS = [{}, {"save_weights_only": True}, {"save_on_exception": True}]
+
+
+@pytest.mark.parametrize("action", ["rollback", "halt"])
+@pytest.mark.parametrize("options", SAVERS, ids=str)
+def test_ruined_weights_are_never_written(action, options):
+    if "save_on_exception" in options and not hasattr(ModelCheckpoint(), "save_on_exception"):
+        pytest.skip("this Lightning has no save_on_exception")
+    saver, seen = ModelCheckpoint(every_n_train_steps=1, save_last=True, **options), []
+    look = LambdaCallback(on_train_batch_start=lambda *args: seen.extend(checkpoints().values()))
+    guard = NanGuardCallback(action=action)
+    if action == "rollback":
+        fit(Model(), make_batches(8), guard, Sabotage([4]), look, saver)
+        assert guard.stats.rollbacks == 1
+    else:
+        with pytest.raises(TrainingHaltedError) as raised:
+            fit(Model(), make_batches(8), guard, Sabotage([4]), look, saver)
+        assert checkpoints()[Path(raised.value.checkpoint_path).name]["global_step"] == 4
+    assert Path(saver.best_model_path).exists()
+    for checkpoint in (*seen, *checkpoints().values()):
+        assert is_finite([checkpoint["state_dict"], checkpoint.get("optimizer_states")])
+
+
+def test_a_foreign_exception_does_not_write_ruined_weights():
+    class SaveOnCrash(pl.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            if trainer.global_step == 3:
+                raise KeyError
+
+        def on_exception(self, trainer, *args):
+            trainer.save_checkpoint("crash.ckpt")
+
+    with pytest.raises(KeyError), pytest.warns(UserWarning, match="did not write crash.ckpt"):
+        fit(Model(), make_batches(5), NanGuardCallback(), Sabotage([2]), SaveOnCrash())
+    assert not checkpoints()
+
+
+def test_ruined_optimizer_state_is_found_although_every_step_looks_healthy():
+    def spoil(trainer, *args):
+        if trainer.global_step == 3:
+            next(iter(trainer.optimizers[0].state.values()))["exp_avg_sq"].fill_(math.inf)
+
+    guard = NanGuardCallback()
+    trainer = fit(Model(adam), make_batches(8), LambdaCallback(on_train_batch_end=spoil), guard)
+    assert (guard.stats.faults, guard.stats.rollbacks, guard.incidents[0].cause.phase) == (0, 1, "optimizer")
+    assert is_finite(training_state(trainer))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "rollbacks"), [("running_var", math.inf, 1), ("best", math.inf, 0), ("best", math.nan, 1)]
+)
+def test_a_buffer_that_turns_nonfinite_between_steps(name, value, rollbacks):
+    def spoil(trainer, module):
+        (module.net[1].running_var if name == "running_var" else module.best).fill_(value)
+
+    model = Model(batch_norm=True)
+    model.register_buffer("best", torch.zeros(()))
+    assert guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=spoil)).stats.rollbacks == rollbacks
+
+
+def test_validation_never_sees_ruined_weights():
+    class Validating(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(batch))
+
+        def val_dataloader(self):
+            return loader(make_batches(2))
+
+    trainer = fit(Validating(), make_batches(6), NanGuardCallback(), Sabotage([5]))
+    assert trainer.callback_metrics["val_loss"].isfinite()
+
+
+@pytest.mark.parametrize(("fits", "goes_back_to"), [(1.5, 15), (2.5, 10), (100, 10)])
+def test_fewer_snapshots_are_kept_where_fewer_fit(fits, goes_back_to):
+    history = History()
+    guard = NanGuardCallback(snapshot_every_n_steps=5, max_snapshot_gb=fits * SNAPSHOT_GB)
+    fit(Model(), make_batches(22), guard, Sabotage([17]), history)
+    assert_identical(history.states[19]["model"], history.states[goes_back_to]["model"])
+
+
+@pytest.mark.parametrize("fits", [0, 0.75])  # The second holds the weights alone, until the optimizer has state.
+def test_where_no_snapshot_fits_it_warns_once_and_halts(fits, recwarn):
+    error = halted(
+        Model(), make_batches(30), Sabotage([17], 1e30), guard=QUICK | {"max_snapshot_gb": fits * SNAPSHOT_GB}
+    )
+    assert sum("no snapshot fits" in text for text in ours(recwarn)) == 1
+    assert error.checkpoint_path is not None
+
+
+def test_the_scale_is_never_let_fall_under_its_floor():
+    history = History()
+    made = make_batches(60, dict.fromkeys(range(3, 60), "backward"))
+    error = halted(
+        Model(), made, history, guard={"action": "halt", "patience": 99, "min_loss_scale": 0.1}, plugins=[amp(8.0)]
+    )
+    assert [state["scaler"]["scale"] for state in history.states[3:]] == [8, 4, 2, 1, 0.5, 0.25, 0.125]
+    assert torch.load(error.checkpoint_path, weights_only=True)["MixedPrecision"]["scale"] == pytest.approx(0.1)
+    assert (error.incident.cause.op, error.incident.count) == ("sqrt", 4)
+
+
+def test_a_finite_climb_warns_once_and_no_snapshot_from_it_is_used(recwarn):
+    def steepen(trainer, *args):
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.02 if not 40 <= trainer.global_step < 100 else 1.2
+
+    history, guard = History(), NanGuardCallback(snapshot_every_n_steps=5, patience=1, max_rollbacks=99)
+    model = Model(partial(sgd, momentum=0))
+    fit(model, make_batches(130), LambdaCallback(on_train_batch_start=steepen), guard, history)
+    assert sum("climbed by orders of magnitude" in text for text in ours(recwarn)) == 1
+    incident = guard.incidents[0]
+    assert incident.cause.phase == "divergence"
+    assert max(weight.abs().max() for weight in history.states[incident.total_batch_idx + 1]["model"].values()) < 5
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_rollback_on_spike_acts_while_the_loss_is_finite(precision):
+    model = Model()
+    guard = guarded(
+        model, make_batches(60), Sabotage([40], 1e4), guard={"rollback_on_spike": True}, precision=precision
+    )
+    assert (guard.stats.faults, guard.stats.rollbacks, guard.incidents[0].cause.phase) == (0, 1, "divergence")
+    assert model.loss(make_batches(1)[0]) < 1

@@ -1,0 +1,92 @@
+"""Pins each private name of torch and torchmetrics, so that an upgrade that breaks one points straight at it."""
+
+import inspect
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from torchmetrics import SumMetric
+
+from lightning_nanguard.runtime import internals
+from tests.helpers import Model, adam, sgd
+
+
+def test_modules_and_metrics():
+    norm, metric = nn.InstanceNorm1d(2, track_running_stats=True), SumMetric()
+    assert internals.is_normalization(norm)
+    assert internals.is_a(norm, "_NormBase")
+    assert internals.buffer_table(norm)["running_mean"] is norm.running_mean
+    assert "sum_value" in internals.metric_fields(metric)
+    assert set(internals.metric_fields(metric)) <= set(vars(metric))
+    wrapper = torch.compile(norm, backend="eager")
+    assert [internals.is_compiled(module) for module in (norm, wrapper, torch.compile(Model()))] == [False, True, True]
+    assert [internals.uncompiled_name(name) for name, _ in nn.Sequential(wrapper).named_modules()] == ["", "0", "0"]
+
+
+def test_tensors():
+    tensor = torch.tensor([3.0, 4.0])
+    internals.copy_all([tensor[:1]], [torch.tensor([-3.0])])
+    assert (internals.version(tensor), internals.norms([tensor.half()], torch.float32)[0]) == (1, 5)
+    assert internals.storage_id(tensor[1:]) == internals.storage_id(tensor) != internals.storage_id(tensor + 1)
+    assert (
+        internals.tensor_id(tensor) == internals.tensor_id(internals.local(tensor)) != internals.tensor_id(tensor[1:])
+    )
+
+
+def test_the_scaler():
+    scaler, weight = torch.amp.GradScaler("cpu", init_scale=8.0), nn.Parameter(torch.ones(1))
+    optimizer = sgd([weight])
+    assert internals.scale_tensor(scaler) is None
+    scaler.scale(weight.sum()).backward()
+    assert (internals.scale_tensor(scaler), internals.is_unscaled(scaler, optimizer)) == (8, False)
+    scaler.unscale_(optimizer)
+    assert internals.is_unscaled(scaler, optimizer)
+    assert [internals.unscales_itself(make([weight])) for make in (adam, partial(adam, fused=True))] == [False, True]
+
+
+def test_a_node_is_numbered_before_its_op_is_dispatched_and_is_known_in_backward():
+    class Spy(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            node = internals.running_node()
+            seen.append(internals.newest_node_number() if node is None else internals.node_number(node))
+            return op(*args, **kwargs or {})
+
+    seen, leaf, one = [], torch.ones((), requires_grad=True), torch.ones(())
+    with Spy():
+        torch.autograd.grad(result := leaf.neg(), leaf, one)
+        with internals.unseen_by_modes():
+            one + 1
+    assert seen == [internals.node_number(result.grad_fn)] * 2
+    assert internals.custom_function_name(result.grad_fn) is None
+    assert internals.argument_schema(torch.ops.aten.add_.Tensor)[:2] == [("self", True), ("other", False)]
+
+
+def test_a_custom_function_is_known_by_its_node():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(context, value):
+            return value.clone()
+
+    assert internals.custom_function_name(Same.apply(torch.ones((), requires_grad=True)).grad_fn) == "Same"
+
+
+def test_a_modules_links_and_a_scripted_modules_buffers():
+    assert set(internals.LINKS_TO_OTHERS) <= set(vars(Model()))
+    scripted = torch.jit.script(nn.BatchNorm1d(2))
+    table = internals.buffer_table(scripted)
+    table["running_mean"] = torch.full((2,), 3.0)
+    assert (len(table), next(iter(table)), scripted.running_mean.tolist()) == (3, "running_mean", [3, 3])
+
+
+def test_a_module_compiled_in_place():
+    layer = nn.Linear(2, 2)
+    layer.compile(backend="eager")
+    assert internals.is_compiled(layer)
+
+
+def test_every_name_is_pinned_here():
+    source = Path(__file__).read_text()
+    defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(internals), re.MULTILINE)
+    assert [name for name in defined if f"internals.{name}" not in source] == []
