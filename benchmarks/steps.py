@@ -19,7 +19,7 @@ from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patching import Patch
 from lightning_nanguard.measure.state_check import StateCheck
-from lightning_nanguard.recovery.snapshot import Snapshot
+from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot
 
 HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
@@ -66,8 +66,8 @@ def clocked(kind):
         def on_train_end(self, trainer, module):
             """Time a snapshot as a long run takes them: a check of the state, then a copy into reused storage."""
             loop, snapshot = LightningLoop(trainer), Snapshot()
-            check = StateCheck(loop.state, loop.ranks)
-            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(loop.state)), 2)
+            check = StateCheck(loop.state, loop.ranks, loop.console)
+            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(loop.state, FrozenWeights())), 2)
 
     return Clocked()
 

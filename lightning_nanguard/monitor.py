@@ -37,7 +37,7 @@ class StepMonitor:
         self.step = Step()
         self.step_number = loop.step_number
         """Of the step that was counted last, on the loggers' axis."""
-        self.meter = Meter(loop.state, loop.ranks, buffers)
+        self.meter = Meter(loop.state, loop.ranks, loop.console, buffers)
         self.notices = Notices(history, loop.console)
         self._scalars = Scalars(loop.loggers, history, scale, gradients)
         self._last: Reading | None = None
@@ -55,7 +55,6 @@ class StepMonitor:
         self.step.phase = Phase.OPEN
 
     def before_backward(self, loss: Tensor) -> None:
-        self.step.backward_passes += 1
         self.step.losses.append((self._loop.total_batch_idx, as_scalar(loss)))
 
     def after_backward(self) -> None:
@@ -63,30 +62,24 @@ class StepMonitor:
             self.step.early_scans = self.meter.scan_early()
 
     def judge(self, optimizer: Optimizer) -> Reading:
-        """Measure the update that `optimizer` is about to make."""
-        self.step.phase = Phase.JUDGED
-        self.step.add_reading(reading := self._read(optimizer))
-        return reading
-
-    def read_losses(self) -> Reading:
-        """Measure the losses and buffers so far, without waiting for an optimizer."""
-        if (reading := self._read(None)).verdict is Verdict.FAULT:
-            self.step.add_reading(reading)
-        return reading
-
-    def _read(self, optimizer: Optimizer | None) -> Reading:
+        """Measure the update that `optimizer` is about to make. The caller adds the reading to the step."""
         step = self.step
-        losses, step.losses = step.losses, []
+        losses, step.losses, step.phase = step.losses, [], Phase.JUDGED
         return self.meter.read(self._loop.step_number, losses, optimizer, step.early_scans.pop(id(optimizer), None))
+
+    def peek(self) -> Reading:
+        """Measure the losses and buffers so far, without waiting for an optimizer."""
+        return self.meter.read(self._loop.step_number, self.step.losses, None, None)
 
     def end_batch(self) -> bool:
         """Return whether the step ends with this batch."""
         step = self.step
-        if step.phase is Phase.JUDGED or not step.backward_passes:
+        if step.phase is Phase.JUDGED or not step.losses:
             return True
         step.phase = Phase.ACCUMULATING
-        if len(step.losses) >= MAX_MICRO_BATCHES:
-            self.read_losses()
+        if len(step.losses) > MAX_MICRO_BATCHES:
+            (index, first), (_, second) = step.losses[:2]
+            step.losses[:2] = [(index, first + second)]
         return False
 
     def close_step(self) -> None:

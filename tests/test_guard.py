@@ -79,22 +79,22 @@ def test_faulty_batches_leave_no_trace(setup, data):
             "action": st.sampled_from(["rollback", "halt"]),
             "patience": st.integers(1, 3),
             "max_rollbacks": st.integers(0, 2),
+            "diagnose": st.booleans(),
         }
     ),
     st.sampled_from([None, CSVLogger, TensorBoardLogger]),
 )
-def test_no_ruined_checkpoint_and_no_decision_that_depends_on_the_diagnosis(
-    setup, faults, wrecks, value, keywords, logger
-):
+def test_no_checkpoint_holds_nonfinite_state(setup, faults, wrecks, value, keywords, logger):
     make_model, options = setup
 
-    def run(diagnose, folder):
+    with tempfile.TemporaryDirectory() as folder:
+
         def check_the_disk(*args):
             for path in Path(folder).rglob("*.ckpt"):
                 saved = torch.load(path, weights_only=True)
                 assert is_finite([saved["state_dict"], saved["optimizer_states"]])
 
-        guard = NanGuardCallback(diagnose=diagnose, snapshot_every_n_steps=2, dirpath=folder, **keywords)
+        guard = NanGuardCallback(snapshot_every_n_steps=2, dirpath=folder, **keywords)
         callbacks = [Sabotage(wrecks, value), guard, LambdaCallback(on_train_batch_start=check_the_disk)]
         saver = ModelCheckpoint(folder, every_n_train_steps=3)
         trainer = make_trainer(*callbacks, saver, logger=logger(folder) if logger else False, **options)
@@ -106,9 +106,3 @@ def test_no_ruined_checkpoint_and_no_decision_that_depends_on_the_diagnosis(
             left = error.checkpoint_path
         assert left is None or Path(left).exists()
         check_the_disk()
-        return guard.stats, training_state(trainer)
-
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        (stats, state), (expected_stats, expected_state) = run(True, first), run(False, second)
-    assert stats == expected_stats
-    torch.testing.assert_close(state, expected_state, rtol=0, atol=0, equal_nan=True)

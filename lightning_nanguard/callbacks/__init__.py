@@ -1,1 +1,3 @@
-"""The Lightning hooks, one callback a file."""
+"""The public callbacks, one a file."""
+
+from lightning_nanguard import integration as integration  # It has to be the first to import Lightning.

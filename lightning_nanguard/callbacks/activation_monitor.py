@@ -39,6 +39,8 @@ class ActivationMonitor(Callback):
         print(monitor.table())
     """
 
+    _attachments = ("_probe", "_writer")
+
     def __init__(self, *, every_n_steps: int = 250) -> None:
         if type(every_n_steps) is not int or every_n_steps < 1:
             raise ValueError(f"ActivationMonitor: `every_n_steps` should be 1 or more, got {every_n_steps!r}")

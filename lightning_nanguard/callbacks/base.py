@@ -5,30 +5,58 @@ from typing import TYPE_CHECKING, Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
+from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.integration import internals
+from lightning_nanguard.integration import internals, namespaces
 from lightning_nanguard.integration.adapters import MonitoredFit
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.monitor import StepMonitor
 from lightning_nanguard.runtime.internals import is_a
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback as Callback
+    from lightning.pytorch import Callback as _BothCallbacks
 else:
-    import pytorch_lightning
 
-    class Callback(pl.Callback, pytorch_lightning.Callback):
-        """Serves the Trainers of both namespaces."""
+    class _BothCallbacks(namespaces.unified.Callback, namespaces.legacy.Callback):
+        pass
+
+
+class Callback(_BothCallbacks):
+    """Serves the Trainers of both namespaces. A copy or a pickle of it is attached to none."""
+
+    _attachments: tuple[str, ...] = ()
+    """The attributes that tie it to a running Trainer. They are `None` when it is idle."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning sets `log` and `log_dict` to methods of the module, which would drag the module along.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return own | dict.fromkeys(self._attachments)
+
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        """Only Fabric calls this."""
+        Console(fabric.is_global_zero).warn(
+            f"{type(self).__name__} does not support Lightning Fabric, and does nothing: this run is not guarded. It"
+            " needs the hooks of a `Trainer`."
+        )
 
 
 class StepCallback(Callback):
     """Forwards the hooks of a fit to an adapter, and keeps the run's totals through a checkpoint."""
 
+    _attachments = ("_fit",)
+
     def __init__(self) -> None:
         self._history = RunHistory()
         self._fit: MonitoredFit | None = None
-        self._stage = "fit"
+        self._is_for_fit = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values only, so that `torch.load(weights_only=True)` needs no class but this one."""
+        return super().__getstate__() | {"_history": callback_state.to_dict(self._history)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _history=callback_state.from_dict(state["_history"]))
 
     def _attach(self, trainer: pl.Trainer) -> MonitoredFit | None:
         """The adapter for this fit, or `None` to stand aside."""
@@ -48,7 +76,7 @@ class StepCallback(Callback):
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._detach()
-        self._stage = stage
+        self._is_for_fit = stage == "fit"
         if stage != "fit":
             return
         if is_a(trainer.strategy, "DeepSpeedStrategy"):
@@ -56,13 +84,19 @@ class StepCallback(Callback):
                 f"{type(self).__name__} does not support DeepSpeed, whose engine scales, clips and steps out of a"
                 " callback's sight. Remove the callback, or shard with FSDP."
             )
+        if _runs_on_xla(trainer):
+            Console(trainer.is_global_zero).warn(
+                f"{type(self).__name__} does not support XLA, and does nothing: this run is not guarded. Reading each"
+                " step's gradients would break XLA's graph."
+            )
         if trainer.fit_loop.total_batch_idx < 0:  # A new run. If it resumes one, the checkpoint is loaded after this.
             self._reset()
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._detach()
-        self._fit = self._attach(trainer)
+        if not _runs_on_xla(trainer):
+            self._fit = self._attach(trainer)
 
     @override
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -115,7 +149,7 @@ class StepCallback(Callback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # `test(ckpt_path=...)` must not turn the totals back, nor a learning rate finder in mid-run.
-        if self._stage == "fit" and self._fit is None:
+        if self._is_for_fit and self._fit is None:
             self._load(state_dict)
 
 
@@ -133,3 +167,8 @@ class MonitorCallback(StepCallback):
         loop = LightningLoop(trainer)
         monitor = StepMonitor(loop, self._history, scale=not gradients, gradients=gradients, timeline=is_first)
         return MonitoredFit(trainer, monitor)
+
+
+def _runs_on_xla(trainer: pl.Trainer) -> bool:
+    parts = (trainer.accelerator, trainer.strategy, trainer.precision_plugin)
+    return any("XLA" in base.__name__ for part in parts for base in type(part).__mro__)

@@ -29,6 +29,8 @@ class KeepInFloat32(Callback):
         trainer = Trainer(precision="16-mixed", callbacks=[KeepInFloat32(modules=["ffn.down"])])
     """
 
+    _attachments = ("_applied",)
+
     def __init__(self, *, modules: Sequence[str]) -> None:
         self._patterns = [modules] if isinstance(modules, str) else list(modules)
         if not self._patterns or not all(isinstance(pattern, str) for pattern in self._patterns):

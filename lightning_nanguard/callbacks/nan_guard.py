@@ -1,5 +1,4 @@
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -114,9 +113,36 @@ class NanGuardCallback(StepCallback):
                 " the guard can skip or diagnose the step. Turn it off to let the guard work."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_config": self._config.model_dump(), "_policy": self._policy.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._config = config.validate(state["_config"], type(self).__name__)
+        self._policy = Policy(self._config)
+        self._policy.load_state_dict(state["_policy"])
+
     @override
-    def _attach(self, trainer: pl.Trainer) -> GuardedFit:
-        return GuardedFit(trainer, self._config, self._history, self._policy, partial(self.on_incident, trainer))
+    def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
+        """Of several guards the first acts. The others show its totals and hear of its incidents."""
+        first, *others = [each for each in internals.callbacks(trainer) if isinstance(each, NanGuardCallback)]
+        if self is not first:
+            return None
+        for other in others:
+            other._follow(self, Console(trainer.is_global_zero))
+
+        def notify(incident: Incident) -> None:
+            for guard in (self, *others):
+                guard.on_incident(trainer, incident)
+
+        return GuardedFit(trainer, self._config, self._history, self._policy, notify)
+
+    def _follow(self, first: "NanGuardCallback", console: Console) -> None:
+        self._history, self._policy = first._history, first._policy
+        if self._config != first._config:
+            console.warn(
+                f"there are several guards. The first acts, and the keywords of {type(self).__name__} are ignored."
+            )
 
     @override
     def state_dict(self) -> dict[str, Any]:

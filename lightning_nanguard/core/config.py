@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -17,11 +18,21 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _read_exponent(value: Any) -> Any:
+    """YAML takes `1e4` for text."""
+    is_exponent = isinstance(value, str) and re.fullmatch(r"\s*\d+\.?\d*e\+?\d+\s*", value, re.IGNORECASE)
+    return float(value) if is_exponent else value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Int = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
+_Int = Annotated[int, BeforeValidator(_refuse_bool), BeforeValidator(_read_exponent), Field(lt=2**63)]
 _Float = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 
 
@@ -30,7 +41,7 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    action: Literal["rollback", "halt", "warn"] = "rollback"
+    action: Annotated[Literal["rollback", "halt", "warn"], BeforeValidator(_lower_case)] = "rollback"
     patience: _Int = Field(10, ge=1)
     max_fault_rate: _Float = Field(0.5, ge=0, le=1)
     fault_window: _Int = Field(100, ge=1)
@@ -49,7 +60,7 @@ class Config(BaseModel):
 
     @property
     def folder(self) -> str | None:
-        return self.dirpath and os.path.expanduser(self.dirpath)
+        return self.dirpath and os.path.expanduser(os.path.expandvars(self.dirpath))
 
 
 def validate(values: Mapping[Any, Any], source: str) -> Config:
@@ -104,4 +115,9 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         return {}
     if not isinstance(values, dict):
         raise ValueError(f"{path}: expected lines of `key: value`, with a space after the colon")
+    values = {key: None if value in ("None", "none", "NONE") else value for key, value in values.items()}
+    if isinstance(folder := values.get("dirpath"), str):
+        for name in re.findall(r"\$\{?(\w+)", folder):
+            if not os.environ.get(name):
+                raise ValueError(f"{path}: `dirpath` uses the environment variable {name}, which is not set")
     return validate(values, str(path)).model_dump(exclude_unset=True)

@@ -27,8 +27,12 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+class UnguardedWarning(UserWarning):
+    """The guard could not measure, copy, replay or report something."""
+
+
 class Console:
-    """Speaks on rank 0, and stays silent on the others."""
+    """Speaks on rank 0. The other ranks only say what has failed on them."""
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
@@ -41,24 +45,34 @@ class Console:
 
     def warn(self, text: str) -> None:
         if self._speaks:
-            with tqdm.external_write_mode(file=sys.stderr):
-                try:
-                    warnings.warn(f"NanGuard: {text}", stacklevel=2)
-                except UserWarning:  # Warnings are errors here, and one raised on a single rank would hang the rest.
-                    log.warning("NanGuard: %s", text)
+            _warn(text, UserWarning)
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             self.warn(text)
 
-    def failed(self, task: str, error: Exception) -> None:
-        self.warn_once(task, f"could not {task} ({wording.error_summary(error)}). Training goes on.")
+    def unguarded(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.debug("NanGuard: %s", text, exc_info=True)
+            _warn(text, UnguardedWarning)
+
+    def failed(self, task: str, error: Exception, consequence: str = "Training goes on.") -> None:
+        self.unguarded(task, f"could not {task} ({wording.error_summary(error)}). {consequence}")
 
     @contextmanager
-    def attempt(self, task: str) -> Iterator[None]:
+    def attempt(self, task: str, consequence: str = "Training goes on.") -> Iterator[None]:
         """Turn a failure of `task` into one warning, however often it recurs."""
         try:
             yield
         except Exception as error:
-            self.failed(task, error)
+            self.failed(task, error, consequence)
+
+
+def _warn(text: str, category: type[UserWarning]) -> None:
+    with tqdm.external_write_mode(file=sys.stderr):
+        try:
+            warnings.warn(f"NanGuard: {text}", category, stacklevel=3)
+        except UserWarning:  # Warnings are errors here, and one raised on a single rank would hang the rest.
+            log.warning("NanGuard: %s", text)

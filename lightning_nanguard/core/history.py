@@ -18,6 +18,9 @@ class RunHistory:
     skipped_steps: int = 0
     rollbacks: int = 0
     applied: int = 0
+    evaluation_faults: int = 0
+    min_lr_factor: float = 1.0
+    """The deepest cut of the learning rate."""
     incidents: list[Incident] = field(default_factory=list)
     reproductions: int = 0
     recent_skips: list[bool] = field(default_factory=list)
@@ -30,11 +33,13 @@ class RunHistory:
 
     @property
     def stats(self) -> Stats:
-        return Stats(self.steps, self.faults, self.overflows, self.skipped_steps, self.rollbacks)
+        return Stats(
+            self.steps, self.faults, self.overflows, self.skipped_steps, self.rollbacks, self.evaluation_faults
+        )
 
     def count(self, verdict: Verdict, skipped: bool) -> None:
         self.steps += 1
-        self.faults += verdict is Verdict.FAULT
+        self.faults += verdict is Verdict.FAULT or verdict is Verdict.HARMLESS
         self.overflows += verdict is Verdict.OVERFLOW
         self.skipped_steps += skipped
         self.applied += not skipped and verdict is not Verdict.IDLE

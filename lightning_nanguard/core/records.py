@@ -10,6 +10,7 @@ from lightning_nanguard.core.trouble import Position
 Action = Literal["warn", "skip", "rollback", "halt"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
 """From the weakest to the strongest."""
+Stage = Literal["train", "validate", "test", "predict"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Stats:
     overflows: int = 0
     skipped_steps: int = 0
     rollbacks: int = 0
+    evaluation_faults: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +76,20 @@ class Diagnosis:
     position: Position
     reproduction: str | None = None
     """A file that waits to be moved into the incident's folder."""
+    skip_undoes_all: bool = False
+    """Whether a replay showed the step to change nothing that a skip does not put back."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What was done about some trouble."""
+
+    action: Action
+    text: str
+    is_notable: bool = False
+    """Whether it is more than the usual skip."""
+    worth_saving: bool = True
+    """Whether the model now holds a state from which training could go on."""
 
 
 @dataclass(kw_only=True)
@@ -88,6 +104,7 @@ class Incident:
         action: The strongest action taken: `warn`, `skip`, `rollback` or `halt`.
         count: How often the same phase, op and line were at fault.
         parameters: The parameters with non-finite gradients or values.
+        stage: `train`, `validate`, `test` or `predict`. Outside training, `batch_idx` counts that stage's batches.
         cause: What the diagnosis found.
         path: The incident's folder, or `None` if it could not be written.
     """
@@ -99,6 +116,7 @@ class Incident:
     action: Action
     count: int = 1
     parameters: tuple[str, ...] = ()
+    stage: Stage = "train"
     cause: Cause
     path: str | None = None
     _outcome: str = field(default="", repr=False)
@@ -123,7 +141,7 @@ class TrainingHaltedError(RuntimeError):
 
     Attributes:
         incident: What ended it.
-        checkpoint_path: A checkpoint with finite weights that `fit(ckpt_path=...)` resumes, if there is one.
+        checkpoint_path: A checkpoint with sound weights that `fit(ckpt_path=...)` resumes, if there is one.
     """
 
     def __init__(self, incident: Incident, checkpoint_path: str | None) -> None:
@@ -133,7 +151,7 @@ class TrainingHaltedError(RuntimeError):
 
     def __str__(self) -> str:
         if self.checkpoint_path is None:
-            way_on = "There is no checkpoint with finite weights. Fix the cause and start again."
+            way_on = "There is no checkpoint to resume from. Fix the cause and start again."
         else:
             way_on = f"Fix the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

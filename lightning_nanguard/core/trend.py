@@ -1,5 +1,6 @@
 """Tells a spike by orders of magnitude from the ordinary noise of a loss or a gradient norm."""
 
+import itertools
 import math
 import statistics
 from collections import deque
@@ -10,6 +11,8 @@ from lightning_nanguard.core.trouble import Point, Spike
 _FACTOR = 100
 _BLOCK = 5
 _BLOCKS_KEPT = 200
+_RECENT = 25
+_ORDINARY_FACTOR = 10
 
 
 class Trend:
@@ -20,13 +23,13 @@ class Trend:
     falls to almost nothing may bounce by any factor, so the limit is at least `floor` and a tenth of the first median.
     """
 
-    def __init__(self, name: str, floor: float) -> None:
+    def __init__(self, name: str, floor: float, first_level: float | None = None) -> None:
         self._name, self._floor = name, floor
         self._levels: deque[float] = deque(maxlen=_BLOCKS_KEPT)
         self._block: list[float] = []
-        self._first_level: float | None = None
+        self._first_level = first_level
         self._signed = False
-        self._lowest = self._limit = math.inf
+        self._lowest = self.limit = math.inf
         self._above: deque[bool] = deque(maxlen=_BLOCK)
         self._history: deque[tuple[int, float]] = deque(maxlen=_BLOCK * _BLOCKS_KEPT)
         self.spiking = False
@@ -35,7 +38,7 @@ class Trend:
         if not math.isfinite(value):
             return
         self._history.append((step, value))
-        self._above.append(value > self._limit)
+        self._above.append(value > self.limit)
         self.spiking = sum(self._above) >= 3
         self._signed |= value < 0
         self._block.append(abs(value))
@@ -53,7 +56,7 @@ class Trend:
         if self._first_level is None:
             self._first_level = level
         baseline = statistics.median_low(self._levels) if self._signed else self._lowest
-        self._limit = max(_FACTOR * baseline, self._first_level / 10, self._floor)
+        self.limit = max(_FACTOR * baseline, self._first_level / 10, self._floor)
 
     @property
     def is_settled(self) -> bool:
@@ -61,7 +64,18 @@ class Trend:
         return not any(self._above)
 
     def is_usual(self, value: float) -> bool:
-        return self.is_settled and not value > self._limit
+        return self.is_settled and not value > self.limit
+
+    @property
+    def has_history(self) -> bool:
+        return len(self._history) >= 3
+
+    def is_ordinary(self, value: float) -> bool:
+        """Whether a value is above 0 and within ten times the upper quartile of the latest ones."""
+        if not self.has_history:
+            return False
+        recent = [value for _, value in itertools.islice(reversed(self._history), _RECENT)]
+        return 0 < value <= _ORDINARY_FACTOR * statistics.quantiles(recent, n=4, method="inclusive")[-1]
 
     def spike(self) -> Spike | None:
         """The values since the series left its usual level, if it rose by orders of magnitude."""
@@ -69,7 +83,7 @@ class Trend:
         start = len(values) - 1
         if self.spiking:
             start -= 2  # Past any ordinary values among the last five.
-            while start > 0 and values[start] > 3 * self._limit / _FACTOR:
+            while start > 0 and values[start] > 3 * self.limit / _FACTOR:
                 start -= 1
         else:  # A run can also blow up before there is a usual level to compare with.
             while start > 0 and values[start - 1] < values[start] / 2:
@@ -78,10 +92,16 @@ class Trend:
                 return None
         return Spike(self._name, tuple(Point(*point) for point in list(self._history)[start:]))
 
+    def as_of(self, step: float) -> "Trend":
+        """The trend that the state from `step` had. It knows the first few values that this state gave, too."""
+        history = [(at, value) for at, value in self._history if at < step + _BLOCK and not value > self.limit]
+        return self.loaded(StoredTrend(history=history, first_level=self._first_level if history else None))
+
     def stored(self) -> StoredTrend:
         return StoredTrend(history=list(self._history), first_level=self._first_level)
 
-    def load(self, stored: StoredTrend) -> None:
-        self._first_level = stored.first_level
+    def loaded(self, stored: StoredTrend) -> "Trend":
+        trend = Trend(self._name, self._floor, stored.first_level)
         for step, value in stored.history:
-            self.add(step, value)
+            trend.add(step, value)
+        return trend

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanguard.core import wording
 from lightning_nanguard.core.records import Cause, finding_of, with_facts
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer
-from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode, Vote, reason
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Vote, reason
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
@@ -21,7 +22,7 @@ from lightning_nanguard.diagnosis.trace.tracer import Tracer
 from lightning_nanguard.runtime import internals
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
-_EDITED = "the step edited its batch in place, so the replay saw the edited one; batches are copied from now on"
+NOT_UNDONE = "Not undone"
 
 
 class _Seen(Interruption):
@@ -31,7 +32,7 @@ class _Seen(Interruption):
 class _InputReader(ReplayMode):
     """Stops at the forward op that makes a given autograd node, and reads what goes into it."""
 
-    def __init__(self, deadline: float, origin: Origin) -> None:
+    def __init__(self, deadline: Deadline, origin: Origin) -> None:
         super().__init__(deadline)
         self._origin = origin
         self._first_node = internals.newest_node_number()
@@ -50,38 +51,41 @@ class Investigation:
     """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts."""
 
     def __init__(
-        self, replayer: Replayer, micro_batch: MicroBatch, deadline: float, rank: int, vote: Vote | None = None
+        self, replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, rank: int, vote: Vote | None = None
     ) -> None:
         self._replayer, self._micro_batch, self._deadline = replayer, micro_batch, deadline
         self._rank, self._vote = rank, vote
         self._usual = Variation()
+        self._not_undone = ""
 
     def run(self, growth: str, is_known: Callable[[Cause], object], names_rank: bool = False) -> Answer[Cause]:
         """`growth` says how the weights have grown, if that was sudden. A known cause gets no experiments."""
+        if obstacle := self._micro_batch.why_not_replayable():
+            return Answer(obstacle=obstacle)
         found = self._find_origin() if self._vote is None else self._find_origin_together()
-        edited = bool(self._micro_batch.edited_tensors())
-        if edited and (found is None or found[1].origin.source == "input"):
-            return Answer(obstacle=_EDITED)
         if found is None:
             return Answer()
         experiment = self._vote is None and not is_known(findings.traced(*found, "", self._rank))
         rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
         cause = self._explain(*found, experiment, growth)
-        return Answer(
-            with_facts(cause, ("Caution", _EDITED if edited else None), ("Rank", rank if names_rank else None))
-        )
+        return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))
 
     def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
         tracer = Tracer(self._replayer.model, self._deadline, self._vote)
-        return self._replayer.run(self._micro_batch, tracer, change), tracer
+        return self._replayer.run(self._micro_batch, tracer, change).failure, tracer
 
     def _fails(self, **change: Any) -> bool:
         variation = replace(self._usual, **change)
-        return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation) is not None
+        return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation).failure is not None
 
     def _find_origin(self) -> tuple[Failure, Taint] | None:
         failure, tracer = self._trace(self._usual)
-        if failure is not None and tracer.module_contents is not None and tracer.module_contents.with_nan():
+        contents = tracer.module_contents
+        assert contents is not None
+        left = [f"the step writes to the weight `{name}`" for name in contents.written_weights()]
+        left += [f"the attribute `{name}` holds NaN" for name in contents.attributes_with_nan()]
+        self._not_undone = wording.listing(left)
+        if failure is not None and contents.with_nan():
             # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
             cleaned = Variation(clean_attributes=True)
             if (beneath := self._trace(cleaned))[0] is not None:

@@ -2,40 +2,60 @@
 
 import copy
 import os
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.trouble import NonFiniteState
 from lightning_nanguard.integration import patches
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.ranks import Ranks
 
+_PATHS_KEPT = 100
+
 
 class LightningCheckpoints:
-    """Knows the last checkpoint that was written, and the state of the checkpoint callbacks at that time."""
+    """Knows the checkpoints that could be resumed, and the state of the checkpoint callbacks at the last write."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks, console: Console) -> None:
         self._trainer, self._ranks, self._console = trainer, ranks, console
         self._save = trainer.save_checkpoint
-        self.last: str | None = None
+        self._resumable: deque[str] = deque(maxlen=_PATHS_KEPT)
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
         savers = [saver for saver in self._trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
         self._saved_callback_states = [(saver, copy.deepcopy(saver.state_dict())) for saver in savers]
 
-    def written(self, path: str | os.PathLike[str]) -> None:
-        self.last = os.fspath(path)
+    def trust_start(self) -> None:
+        if self._trainer.ckpt_path is not None:
+            self._resumable.appendleft(os.fspath(self._trainer.ckpt_path))
+
+    def written(self, path: str | os.PathLike[str], weights_only: bool) -> None:
+        self._resumable = deque((each for each in self._resumable if each != os.fspath(path)), _PATHS_KEPT)
+        if not weights_only:
+            self._resumable.append(os.fspath(path))
         self._save_callback_states()
 
-    def refuse(self, path: str | os.PathLike[str], state: NonFiniteState) -> None:
+    def last_resumable(self) -> str | None:
+        found = None
+        with suppress(Exception):
+            if self._ranks.rank == 0:  # `ModelCheckpoint` may have removed some.
+                found = next(filter(files.exists, reversed(self._resumable)), None)
+        return self._ranks.broadcast(found)
+
+    def refuse(self, save: Callable[[], None], path: str | os.PathLike[str], why: str) -> None:
+        """Go through a save without writing, since the other ranks wait at its barrier."""
+        if self._ranks.size > 1:
+            with ExitStack() as stack:
+                patches.wrap_checkpoint_write(stack, self._trainer, patches.nothing)
+                save()
         self.forget_unwritten()
-        self._console.warn(f"did not write {path}: {wording.listing(state.names)} not finite.")
+        self._console.warn(f"did not write {path}: {why}.")
 
     def forget_unwritten(self) -> None:
         """`ModelCheckpoint` names a file as its best before writing it. Make it forget one that never was."""
@@ -67,5 +87,7 @@ class LightningCheckpoints:
             guarded(files.remove, target)
         if not self._ranks.any(bool(failures)):
             return path
-        self._console.warn(f"could not write {path} ({failures[0] if failures else 'on another rank'}).")
-        return self.last
+        self._console.unguarded(
+            "halt checkpoint", f"could not write {path} ({failures[0] if failures else 'on another rank'})."
+        )
+        return self.last_resumable()

@@ -76,6 +76,12 @@ def result_state(result: Any) -> tuple[Any, ...]:
     return fields.get("value"), fields.get("cumulated_batch_size"), result.has_reset, result._computed
 
 
+def result_names(result: Any) -> list[str]:
+    """The names under which it shows in `callback_metrics`."""
+    meta = result.meta
+    return [meta.name, *(meta.forked_name(on_step) for on_step in (True, False) if meta.forked)]
+
+
 def rewind_result(result: Any, state: tuple[Any, ...]) -> None:
     value, batch_size, result.has_reset, result._computed = state
     for name, saved in (("value", value), ("cumulated_batch_size", batch_size)):

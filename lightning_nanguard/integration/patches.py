@@ -27,7 +27,7 @@ def around_compiled_code(wrapper: Wrapper) -> Wrapper:
     return torch.compiler.disable(wrapper, recursive=False)  # type: ignore[no-any-return]
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
@@ -79,7 +79,7 @@ def hold_step_schedulers(stack: ExitStack, trainer: Trainer) -> None:
 
 def hold_scheduler(stack: ExitStack, scheduler: object) -> None:
     """For one that the user steps. A scheduler's `state_dict` is its attributes."""
-    stack.enter_context(Patch(scheduler, "step", _nothing))
+    stack.enter_context(Patch(scheduler, "step", nothing))
     stack.enter_context(Patch(scheduler, "state_dict", without_patches))
 
 
@@ -98,7 +98,7 @@ def wrap_checkpoint_write(stack: ExitStack, trainer: Trainer, write: Wrapper) ->
 def stop_saving_on_exception(stack: ExitStack, trainer: Trainer) -> None:
     for saver in trainer.checkpoint_callbacks:
         if getattr(saver, "save_on_exception", False):
-            stack.enter_context(Patch(saver, "on_exception", _nothing))
+            stack.enter_context(Patch(saver, "on_exception", nothing))
 
 
 # For a replay
@@ -108,13 +108,13 @@ def detach_step(stack: ExitStack, trainer: Trainer) -> None:
     """Cut the step off from the loggers, checkpoints, optimizers and schedulers."""
 
     def only_closure(original: Wrapper, *args: Any, closure: Any = None, **kwargs: Any) -> Any:
-        return (closure or next((argument for argument in args[-1:] if callable(argument)), _nothing))()
+        return (closure or next((argument for argument in args[-1:] if callable(argument)), nothing))()
 
     for module in trainer.lightning_module.modules():
         if is_a(module, "LightningModule"):
-            stack.enter_context(Patch(module, "log", _nothing))
-            stack.enter_context(Patch(module, "print", _nothing))
-    stack.enter_context(Patch(trainer, "save_checkpoint", _nothing))
+            stack.enter_context(Patch(module, "log", nothing))
+            stack.enter_context(Patch(module, "print", nothing))
+    stack.enter_context(Patch(trainer, "save_checkpoint", nothing))
     stack.enter_context(Patch(trainer.strategy, "optimizer_step", only_closure))
     for optimizer in trainer.optimizers:
         stack.enter_context(Patch(optimizer, "step", only_closure))

@@ -1,7 +1,6 @@
 """Replays a saved step on a LightningModule that no Trainer is running."""
 
 import logging
-import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +16,7 @@ from lightning_nanguard.core.finding import Finding
 from lightning_nanguard.core.records import Cause
 from lightning_nanguard.diagnosis import findings, reproduction
 from lightning_nanguard.diagnosis.investigation import Investigation
-from lightning_nanguard.diagnosis.replay.mode import Interruption, reason
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.reproduction import Reproduction, by_plain_name
 from lightning_nanguard.integration import internals, patches
@@ -69,7 +68,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
         _put_state(saved, module, stack)
         replayer = Replayer(_SavedStepRunner(stack.enter_context(_idle_trainer(module)), saved), saved.loss_factor)
         try:
-            answer = Investigation(replayer, micro_batch, math.inf, saved.rank).run(saved.growth, lambda cause: False)
+            answer = Investigation(replayer, micro_batch, Deadline(), saved.rank).run(saved.growth, lambda cause: False)
         except (Exception, Interruption) as error:
             return findings.unknown("the step could not be replayed", reason(error))
     if answer.value is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.integration import internals, patches
+from lightning_nanguard.integration.attributes import restored
 from lightning_nanguard.runtime import fsdp_internals
 from lightning_nanguard.runtime.state import TrainingState
 
@@ -40,6 +41,8 @@ class LightningStepRunner:
             stack.callback(internals.set_current_hook, self._module, internals.current_hook(self._module))
             internals.set_current_hook(self._module, "training_step")
             internals.untoggle(self._module)
+            stack.enter_context(restored(trainer.state))
+            trainer.training = True
             if self.sharded:
                 stack.push(self._abandon_on_error)
             yield

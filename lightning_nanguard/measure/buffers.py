@@ -71,5 +71,5 @@ class BufferCheck:
 
 def _was_spoiled(buffer: Any, before: Tensor | None) -> bool:
     if before is None or before.shape != buffer.shape:  # The step built it, so Inf in it is a mask.
-        return bool(tensors.values(buffer).isnan().any())
-    return not tensors.count_nonfinite(before)
+        return tensors.has_nan(buffer)
+    return not tensors.find_nonfinite({"": before})

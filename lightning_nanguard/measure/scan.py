@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from lightning_nanguard.runtime import internals, tensors
 
@@ -110,8 +109,7 @@ class Scan:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    plain_type = type(tensor) in (Tensor, torch.nn.Parameter) and not is_lazy(tensor)
-    return plain_type and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_complex()
+    return tensors.is_plain(tensor) and tensor.is_cpu
 
 
 def to_host(parts: Sequence[Squares]) -> list[list[float]]:

@@ -1,7 +1,11 @@
 """Looks for non-finite values in the state that training carries from step to step."""
 
+import math
+from typing import Any
+
 from torch import Tensor
 
+from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.trouble import NonFiniteState
 from lightning_nanguard.runtime import containers, internals, tensors
 from lightning_nanguard.runtime.ranks import Ranks
@@ -12,47 +16,69 @@ class StateCheck:
     """Checks weights, buffers, optimizer state and weight averages.
 
     Inf in a buffer is a mask or a best-so-far, since a step that puts it there is undone, and NaN that a buffer holds
-    from the start is a placeholder. A normalization layer's statistics are neither.
+    from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
+    setting holds from the start is a mask or a limit.
     """
 
-    def __init__(self, state: TrainingState, ranks: Ranks) -> None:
-        self._state = state
-        self._ranks = ranks
+    def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
+        self._state, self._ranks, self._console = state, ranks, console
         self._seen: set[str] = set()
         self._may_hold_inf: set[str] = set()
         self._may_hold_nan: set[str] = set()
+        self._infs_in_weights: dict[str, int] = {}
 
-    def find(self) -> NonFiniteState | None:
-        """What is not finite on any rank. All ranks call this together."""
-        mine = self.find_local()
+    def find(self, strict: bool = False) -> NonFiniteState | None:
+        """What is not finite on any rank. All ranks call this together. `strict` excuses no trainable weight."""
+        mine = self.find_local(strict)
         if not self._ranks.any(mine is not None):
             return None
-        found = {rank: bad_state for rank, bad_state in enumerate(self._ranks.gather(mine)) if bad_state is not None}
+        found = {rank: state for rank, state in enumerate(self._ranks.gather(mine)) if state is not None}
 
         def union(kind: str) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(name for bad_state in found.values() for name in getattr(bad_state, kind)))
+            return tuple(dict.fromkeys(name for state in found.values() for name in getattr(state, kind)))
 
         return NonFiniteState(union("weights"), union("buffers"), union("optimizer"), union("averages"), tuple(found))
 
-    def find_local(self) -> NonFiniteState | None:
-        weights = self._state.weights()
-        buffers = self._state.buffers()
-        kinds = (weights, buffers, self._optimizer_state(weights), self._state.averages())
-        everything = {(kind, name): tensor for kind, named in enumerate(kinds) for name, tensor in named.items()}
-        bad = tensors.find_nonfinite(everything)
+    def find_local(self, strict: bool = False) -> NonFiniteState | None:
+        weights, buffers = self._state.weights(), self._state.buffers()
+        held, numbers = self._optimizer_state(weights)
+        kinds = (weights, buffers, held, self._state.averages())
+        bad = self._scan({(kind, name): tensor for kind, named in enumerate(kinds) for name, tensor in named.items()})
         bad_weights, bad_buffers, optimizer, averages = ([name for k, name in bad if k == kind] for kind in range(4))
-        bad_buffers = [name for name in bad_buffers if not self._excuse(name, buffers[name])]
-        self._seen.update(buffers)
+        bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
+        bad_buffers = [name for name in bad_buffers if not self._is_placeholder(name, buffers[name])]
+        optimizer += [
+            name for name, value in numbers.items() if not math.isfinite(value) and not self._is_limit(name, value)
+        ]
+        self._seen.update(weights, buffers, numbers)
         # Averaging a mask's -inf gives NaN, which is the averaging callback's own affair.
-        excused = tuple(f".{name}" for name in self._may_hold_inf)
+        excused = tuple(f".{name}" for name in (*self._may_hold_inf, *self._infs_in_weights))
         averages = [name for name in averages if not name.endswith(excused)]
-        bad_state = NonFiniteState(tuple(bad_weights), tuple(bad_buffers), tuple(optimizer), tuple(averages))
-        return bad_state if bad_state.names else None
+        state = NonFiniteState(tuple(bad_weights), tuple(bad_buffers), tuple(optimizer), tuple(averages))
+        return state if state.names else None
 
-    def _excuse(self, name: str, buffer: Tensor) -> bool:
+    def _scan(self, everything: dict[tuple[int, str], Tensor]) -> list[tuple[int, str]]:
+        try:
+            return tensors.find_nonfinite(everything)
+        except Exception:
+            bad = []
+            for key, tensor in everything.items():
+                with self._console.attempt(f"read a {type(tensor).__name__}", f"`{key[1]}` and its like go unchecked."):
+                    bad += tensors.find_nonfinite({key: tensor})
+            return bad
+
+    def _is_mask(self, name: str, weight: Tensor, strict: bool) -> bool:
+        if tensors.has_nan(weight) or (strict and weight.requires_grad):
+            return False
+        ((count, _),) = tensors.count_nonfinite([weight])
+        if name not in self._seen and not (self._seen and weight.requires_grad):  # Or it has had updates by now.
+            self._infs_in_weights[name] = count
+        return name in self._infs_in_weights and (count <= self._infs_in_weights[name] or not weight.requires_grad)
+
+    def _is_placeholder(self, name: str, buffer: Tensor) -> bool:
         if name in self._may_hold_nan:
             return True
-        holds_nan, is_new = bool(tensors.values(buffer).isnan().any()), name not in self._seen
+        holds_nan, is_new = tensors.has_nan(buffer), name not in self._seen
         if name not in self._may_hold_inf:
             owner = dict(named_modules(self._state.model))[name.rpartition(".")[0]]
             if internals.is_normalization(owner) and (holds_nan or not is_new):
@@ -64,10 +90,23 @@ class StateCheck:
             self._may_hold_nan.add(name)
         return True
 
-    def _optimizer_state(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _is_limit(self, name: str, value: float) -> bool:
+        if name not in self._seen and math.isinf(value):
+            self._may_hold_inf.add(name)
+        return math.isinf(value) and name in self._may_hold_inf
+
+    def _optimizer_state(self, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Its tensors, and its Python floats."""
         names = {id(weight): name for name, weight in weights.items()}
-        found: dict[str, Tensor] = {}
-        for index, optimizer in enumerate(self._state.optimizers):
-            for weight, entries in optimizer.state.items():
-                found |= containers.named_tensors(entries, f"optimizer{index}[{names.get(id(weight))!r}]")
-        return found
+        found: dict[str, Any] = {}
+        with self._console.attempt("look into the optimizer", "Its state goes unchecked."):
+            for label, table in self._state.tables().items():
+                for key, entry in table.state().items():
+                    root = (
+                        f"{label}{key}" if table.kind == "attributes" else f"{label}[{names.get(id(key), key)!r:.200}]"
+                    )
+                    for path, leaf in containers.leaves(entry):
+                        if isinstance(leaf, Tensor | float) and id(leaf) not in names:
+                            found[containers.expression(entry, path, root)] = leaf
+        held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
+        return held, {name: value for name, value in found.items() if name not in held}

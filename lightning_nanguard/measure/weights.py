@@ -1,11 +1,13 @@
 """The norm of each weight, now and then."""
 
+import math
 from collections import deque
 
 import torch
 from torch import Tensor
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.core.console import Console
 from lightning_nanguard.measure.scan import Scan, Squares, to_host
 from lightning_nanguard.runtime import tensors
 from lightning_nanguard.runtime.ranks import Ranks
@@ -18,29 +20,36 @@ _SUDDEN_GROWTH = 10
 class WeightNorms:
     """Scans the weights every 50 steps, and less often as the run grows."""
 
-    def __init__(self, weights: list[Tensor], ranks: Ranks) -> None:
-        self._weights, self._ranks = weights, ranks
+    def __init__(self, weights: list[Tensor], ranks: Ranks, console: Console) -> None:
+        self._weights, self._ranks, self._console = weights, ranks, console
         self._scan = Scan(weights, ranks.device, may_pack=not ranks.sharded)
-        self._totals: deque[tuple[int, float]] = deque(maxlen=2)
+        self._scans: deque[tuple[int, list[float]]] = deque(maxlen=2)
         self.due_at = 0
         if ranks.sharded:
             self._copies = torch.tensor([ranks.copies(weight) for weight in weights], device=ranks.device)
 
     def scan(self) -> Squares:
         """The squared norms. Under sharding, this rank's terms of a sum over the ranks."""
-        squares = self._scan([weight.detach() if tensors.is_float(weight) else None for weight in self._weights])
-        return torch.as_tensor(squares) / self._copies if self._ranks.sharded else squares
+        squares: Squares = [0.0] * len(self._weights)
+        with self._console.attempt("measure the weights' norms"):
+            squares = self._scan([weight.detach() if tensors.is_float(weight) else None for weight in self._weights])
+        return torch.as_tensor(squares, device=self._ranks.device) / self._copies if self._ranks.sharded else squares
 
     def accept(self, step: int, squares: list[float]) -> None:
         self.due_at = step + min(max(_LEAST_STEPS_BETWEEN, step // 100), _MOST_STEPS_BETWEEN)
-        self._totals.append((step, sum(squares) ** 0.5))
+        self._scans.append((step, squares))
 
     def sudden_growth(self) -> str:
         """Describe it, if the weights have grown tenfold since one of the last two scans. All ranks call this."""
         squares = self.scan()
         (squares,) = to_host([self._ranks.sum_(torch.as_tensor(squares)) if self._ranks.sharded else squares])
-        now = sum(squares) ** 0.5
-        for step, then in reversed(self._totals):
+        return next(filter(None, self._ranks.gather(self._describe_growth(squares))), "")
+
+    def _describe_growth(self, squares: list[float]) -> str:
+        for step, earlier in reversed(self._scans):
+            pairs = [pair for pair in zip(earlier, squares, strict=True) if math.isfinite(pair[0])]  # Not the masks.
+            then, now = (sum(pair[side] for pair in pairs) ** 0.5 for side in (0, 1))
             if now > _SUDDEN_GROWTH * max(then, 1):
-                return f"their norm went from {wording.number(then)} at step {step:,} to {wording.number(now)}"
+                reached = wording.number(now) if math.isfinite(now) else "over 1e19"  # The squares have overflowed.
+                return f"their norm went from {wording.number(then)} at step {step:,} to {reached}"
         return ""

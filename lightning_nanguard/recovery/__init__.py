@@ -1,1 +1,1 @@
-"""Acting: skipping, rolling back, halting and keeping ruined weights off the disk."""
+"""Acting: snapshots, rolling back, halting, the learning rate cut and the loss scale."""

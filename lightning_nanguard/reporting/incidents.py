@@ -7,7 +7,8 @@ from collections.abc import Callable
 from lightning_nanguard.core import files, tags, wording
 from lightning_nanguard.core.formats import events, incidents
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.records import ACTIONS, Action, Diagnosis, Incident, finding_of
+from lightning_nanguard.core.records import ACTIONS, Action, Diagnosis, Incident, Outcome, finding_of
+from lightning_nanguard.core.trouble import Trouble
 from lightning_nanguard.reporting.timeline import Timeline
 from lightning_nanguard.runtime.loop import Loop
 
@@ -31,20 +32,20 @@ class Incidents:
         self._unsaved: dict[str, Incident] = {}
         self._opened = 0
 
-    def report(
-        self, diagnosis: Diagnosis, parameters: tuple[str, ...], action: Action, outcome: str, step: int
-    ) -> Incident:
+    def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
+        action = outcome.action
         if (incident := self._history.find(diagnosis.cause)) is not None:
-            is_news = self._repeat(incident, action, outcome, step)
+            incident.count += trouble.reading is not None or trouble.state is not None
+            is_news = self._repeat(incident, outcome, step)
         else:
             is_news, name = True, self._ranks.broadcast(uuid.uuid4().hex[:6])
             incident = Incident(
                 **diagnosis.position._asdict(),
                 action=action,
-                parameters=parameters,
+                parameters=trouble.parameters,
                 cause=diagnosis.cause,
-                _outcome=outcome,
+                _outcome=outcome.text,
                 _id=name,
                 _step=step,
             )
@@ -90,16 +91,17 @@ class Incidents:
             if incident.path and ours and not files.exists(files.join(incident.path, incidents.REPRODUCTION)):
                 files.remove(incident.path)
 
-    def _repeat(self, incident: Incident, action: Action, outcome: str, step: int) -> bool:
-        """Fold a repeat into its incident. Return whether it was a stronger action than before, or a rollback."""
-        incident.count += 1
+    def _repeat(self, incident: Incident, outcome: Outcome, step: int) -> bool:
+        """Return whether the repeat led to a stronger action than before, or to a rollback."""
+        action = outcome.action
         stronger = ACTIONS.index(action) > ACTIONS.index(incident.action)
         news = stronger or action in ("rollback", "halt")
-        if stronger or action == incident.action:
-            incident.action, incident._outcome = action, outcome
+        says_more = outcome.is_notable and self._history.is_first_mention(f"{incident._id} {action}")
+        if stronger or (action == incident.action and outcome.is_notable):
+            incident.action, incident._outcome = action, outcome.text
         self._unsaved[incident._id] = incident
-        if news:
-            self._say(incident, f"NanGuard: step {step:,}: {outcome}", action)
+        if news or says_more:
+            self._say(incident, f"NanGuard: step {step:,}: {outcome.text}", action)
         elif str(incident.count).rstrip("0") == "1":
             self._say(incident, f"NanGuard: {incident.count:,} times so far: {finding_of(incident.cause).headline}")
         else:

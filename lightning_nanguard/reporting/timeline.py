@@ -18,7 +18,7 @@ _LONGEST_WAIT_SECONDS = 120
 _FLUSH_STEPS = 4096
 _COLUMNS_PER_WIDTH = 256
 _WIDEST_COLUMN = 128
-_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT}
+_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT, Verdict.HARMLESS: events.FAULT}
 
 
 def column_width(steps_so_far: int) -> int:

@@ -4,11 +4,12 @@ Containers are read and filled through their built-in base class, since their ow
 """
 
 import copy
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -17,6 +18,7 @@ Path = tuple[Any, ...]
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 10_000
+_MUTABLE = (list, dict, deque, OrderedDict, defaultdict)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -24,7 +26,7 @@ class Opaque:
     """What derives from this is not looked into."""
 
 
-_OPAQUE = (Opaque, Tensor, nn.Module, Dataset, Iterator, type, ModuleType, FunctionType)
+_OPAQUE = (Opaque, Tensor, nn.Module, Dataset, Iterator, np.ndarray, np.generic, type, ModuleType, FunctionType)
 
 
 class Attribute(str):
@@ -102,13 +104,13 @@ def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool
         return seen[id(node)][1]
     children = None if isinstance(node, Tensor) or len(path) >= _MAX_DEPTH else _children(node)
     if not children:
-        result = visit(path, node)
+        result = visit(path, node.copy() if copies and type(node) in _MUTABLE else node)
         if type(node) not in _SCALARS:
             seen[id(node)] = (node, result)
         return result
     twin = None
     if copies and type(node) not in (list, tuple, dict):
-        if not tensors_in(node):
+        if not isinstance(node, _MUTABLE) and not any(isinstance(leaf, Tensor | Opaque) for _, leaf in leaves(node)):
             return node
         children = _children(twin := _copy(node))  # Its own `__copy__` may have tied new parts to the twin.
     seen[id(node)] = (node, node if twin is None else twin)

@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanguard.runtime import fsdp_internals, internals
-from lightning_nanguard.runtime.optimizers import parameters_of
+from lightning_nanguard.runtime.optimizers import Table, parameters_of, tables
 
 
 def named_modules(model: nn.Module, duplicates: bool = False) -> Iterator[tuple[str, nn.Module]]:
@@ -47,6 +47,10 @@ class TrainingState(ABC):
         """The tensors of EMA and SWA."""
 
     @abstractmethod
+    def communication_memory(self) -> dict[str, dict[Any, Any]]:
+        """What gradient compression, such as PowerSGD, carries from step to step."""
+
+    @abstractmethod
     def after_restore(self) -> None:
         """Called when a snapshot has been put back."""
 
@@ -67,6 +71,14 @@ class TrainingState(ABC):
 
     def buffers(self) -> dict[str, Tensor]:
         return named_buffers(self.model)
+
+    def tables(self) -> dict[str, Table]:
+        """The state of the optimizers and of gradient compression."""
+        found = {name: Table("state", entries) for name, entries in self.communication_memory().items()}
+        seen: set[int] = set()
+        for index, optimizer in enumerate(self.optimizers):
+            found.update(tables(optimizer, f"optimizer{index}", seen))
+        return found
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:

@@ -1,15 +1,18 @@
 """Capturing and restoring what a step changes besides the weights: buffers, metrics and logged values."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
-from lightning_nanguard.runtime import internals, state, tensors
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.runtime import containers, internals, state, tensors
 from lightning_nanguard.runtime.loop import LoggedValues
+from lightning_nanguard.runtime.state import TrainingState
 
 
 class Entries:
@@ -32,11 +35,11 @@ class Entries:
         self._values = [table.get(key) for table, key in self._slots]
         self._lists = [(value, value.copy()) for value in self._values if type(value) is list]
         self._tensors = [value for value in self._values if isinstance(value, Tensor) and not is_lazy(value)]
-        layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in self._tensors]
+        layouts = [(tensor.is_nested or tensor.shape, tensor.dtype, tensor.device) for tensor in self._tensors]
         if layouts != self._layouts or not self._plain:
             self._layouts = layouts
-            self._copies = [tensor.clone() for tensor in self._tensors]
-            self._plain = all(type(copy) is Tensor and copy.layout is torch.strided for copy in self._copies)
+            self._copies = [tensor.detach().clone() for tensor in self._tensors]
+            self._plain = all(type(copy) is Tensor and _is_ordinary(copy) for copy in self._copies)
             groups: dict[Any, list[int]] = {}
             for index, layout in enumerate(layouts):
                 groups.setdefault(layout[1:], []).append(index)
@@ -54,28 +57,44 @@ class Entries:
         for tensor, saved in zip(self._tensors, self._copies, strict=True):
             tensors.overwrite(tensor, saved)
 
+    def turned_nonfinite(self) -> bool:
+        def count(values: Any) -> int:
+            return len(tensors.find_nonfinite(dict(enumerate(containers.tensors_in(values)))))
+
+        grown = [items[len(saved) :] for items, saved in self._lists]
+        now = [value for table, key in self._slots if isinstance(value := table.get(key), Tensor)]
+        return count([now, grown]) > count(self._copies)
+
     def saved(self, position: int) -> Tensor | None:
         """The captured values of the slot at `position`."""
         value = self._values[position]
         return next((copy for tensor, copy in zip(self._tensors, self._copies, strict=True) if tensor is value), None)
 
 
-class StepState:
-    """The buffers, torchmetrics and logged values as they were when a step began."""
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return is_dense and (tensor.dtype in tensors.DTYPE_NAMES or not tensor.is_floating_point())
 
-    def __init__(self, model: nn.Module, logged: LoggedValues) -> None:
-        self._model, self._logged = model, logged
+
+class StepState:
+    """The buffers, torchmetrics and logged values as they were when a step began, and the memory of PowerSGD."""
+
+    def __init__(self, training: TrainingState, logged: LoggedValues, console: Console) -> None:
+        self._training, self._logged, self._console = training, logged, console
+        self._memory: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._find()
 
     def _find(self) -> None:
-        model = self._model
+        model = self._training.model
         self._tables = [internals.buffer_table(module) for module in model.modules()]
         self._size = sum(map(len, self._tables))
         self.slots = list(state.buffer_slots(model))
         self.buffers = Entries([(table, key) for _, table, key in self.slots])
         metrics = [module for module in model.modules() if isinstance(module, Metric)]
-        self._metric_slots = [(vars(metric), key) for metric in metrics for key in internals.metric_fields(metric)]
-        self._metrics = Entries(self._metric_slots)
+        self._metrics = [
+            Entries([(vars(metric), key) for key in internals.metric_fields(metric)]) for metric in metrics
+        ]
+        self._memory_tables = self._training.communication_memory()
 
     def mark_stale(self) -> None:
         """Look for buffers and metrics anew at the next capture."""
@@ -84,19 +103,50 @@ class StepState:
     def capture(self) -> None:
         if sum(map(len, self._tables)) != self._size:
             self._find()
-        if self.slots:
-            self.buffers.capture()
-        self.capture_metrics()
+        try:
+            if self.slots:
+                self.buffers.capture()
+            if self._memory_tables:
+                self._memory = [(table, _copy_memory(name, table)) for name, table in self._memory_tables.items()]
+            self.capture_metrics()
+        except Exception as error:
+            self._console.failed("copy the buffers and metrics", error, "A skipped step may leave a trace in them.")
+            self.slots, self.buffers, self._metrics, self._memory_tables = [], Entries([]), [], {}
 
     def capture_metrics(self) -> None:
-        if self._metric_slots:
-            self._metrics.capture()
+        for metric in self._metrics:
+            metric.capture()
         self._logged.capture()
 
     def restore(self) -> None:
-        self.buffers.restore()
+        with self._console.attempt("put back the buffers", "A skipped step may leave a trace in them."):
+            self.buffers.restore()
+        self.restore_communication_memory()
         self.restore_metrics()
 
-    def restore_metrics(self) -> None:
-        self._metrics.restore()
-        self._logged.restore()
+    def restore_communication_memory(self) -> None:
+        for table, saved in self._memory:
+            table.clear()
+            table.update(saved)
+
+    def restore_metrics(self, only_nonfinite: bool = False) -> None:
+        with self._console.attempt("put back the metrics", "A skipped step may leave a trace in them."):
+            for metric in self._metrics:
+                if not only_nonfinite or metric.turned_nonfinite():
+                    metric.restore()
+            self._logged.restore(only_nonfinite)
+
+    @contextmanager
+    def buffers_as_before(self) -> Iterator[None]:
+        present = Entries([(table, key) for _, table, key in self.slots])
+        present.capture()
+        self.buffers.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+
+
+def _copy_memory(name: str, table: dict[Any, Any]) -> dict[Any, Any]:
+    """PowerSGD's errors are as large as the gradients, but it replaces them and never edits them."""
+    return table.copy() if name.endswith("error_dict") else containers.map_tensors(table, torch.clone)

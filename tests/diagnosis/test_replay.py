@@ -90,6 +90,7 @@ def raising(error):
         (lambda batch: batch[2].fill_(1), "the replay was finite", 0),
     ],
 )
+@pytest.mark.unguarded
 def test_a_replay_that_fails_gives_unknown_with_the_reason(misbehave, why, warns, recwarn):
     class Moody(Model):
         def training_step(self, batch, batch_idx):

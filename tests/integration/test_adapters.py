@@ -227,10 +227,10 @@ def test_a_fault_in_the_second_optimizer_is_replayed_without_a_step(precision):
             self.log("after", 1.0)
 
     def run(diagnose):
-        guard = NanGuardCallback(diagnose=diagnose, patience=3)
+        guard = NanGuardCallback(diagnose=diagnose)
         made = make_batches(9, dict.fromkeys(range(3, 6), "forward"))
         trainer = fit(SecondFails(), made, guard, precision=precision)
-        assert (guard.stats.steps, guard.stats.faults, guard.stats.rollbacks, trainer.global_step) == (9, 3, 1, 18)
+        assert (guard.stats.steps, guard.stats.faults, guard.stats.rollbacks, trainer.global_step) == (9, 3, 0, 18)
         return training_state(trainer), guard.incidents[0]
 
     state, incident = run(True)

@@ -112,6 +112,17 @@ def test_clipping_is_called_between_the_last_hook_and_the_update(kind, precision
     assert calls[:3] == ["hook", "clip", "update"]
 
 
+def test_the_names_of_a_logged_value():
+    class Logging(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("both", 1.0, on_step=True, on_epoch=True)
+            (result,) = internals.logged_results(self.trainer).values()
+            names.extend(internals.result_names(result))
+
+    names = []
+    assert set(fit(Logging(), make_batches(1)).callback_metrics) == set(names) == {"both", "both_step", "both_epoch"}
+
+
 def test_every_name_is_pinned_here():
     source = Path(__file__).read_text()
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(internals), re.MULTILINE)

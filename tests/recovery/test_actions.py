@@ -191,7 +191,10 @@ def test_ruined_weights_are_never_written(action, options):
     else:
         with pytest.raises(TrainingHaltedError) as raised:
             fit(Model(), make_batches(8), guard, Sabotage([4]), look, saver)
-        assert checkpoints()[Path(raised.value.checkpoint_path).name]["global_step"] == 4
+        if "save_weights_only" in options:  # Such a file cannot be resumed from.
+            assert raised.value.checkpoint_path is None
+        else:
+            assert checkpoints()[Path(raised.value.checkpoint_path).name]["global_step"] == 4
     assert Path(saver.best_model_path).exists()
     for checkpoint in (*seen, *checkpoints().values()):
         assert is_finite([checkpoint["state_dict"], checkpoint.get("optimizer_states")])
@@ -255,12 +258,14 @@ def test_fewer_snapshots_are_kept_where_fewer_fit(fits, goes_back_to):
 
 
 @pytest.mark.parametrize("fits", [0, 0.75])  # The second holds the weights alone, until the optimizer has state.
+@pytest.mark.unguarded
 def test_where_no_snapshot_fits_it_warns_once_and_halts(fits, recwarn):
     error = halted(
         Model(), make_batches(30), Sabotage([17], 1e30), guard=QUICK | {"max_snapshot_gb": fits * SNAPSHOT_GB}
     )
     assert sum("no snapshot fits" in text for text in ours(recwarn)) == 1
-    assert error.checkpoint_path is not None
+    assert error.checkpoint_path is None
+    assert "weights are of no use" in " ".join(str(error).split())
 
 
 def test_the_scale_is_never_let_fall_under_its_floor():

@@ -14,20 +14,22 @@ from tests.helpers import Model, Sabotage, fit, guarded, make_batches, ours
 
 
 def kept_after(script, capacity=3):
-    """Take a snapshot every 2 updates. In `script`, `.` is a usual update and `!` an unusual one."""
+    """Take a snapshot every 2 updates. In `script`, `.` is a usual update, `^` a high loss and `!` an outlier."""
     loop = LightningLoop(fit(Model(), make_batches(1)))
-    config = Config(snapshot_every_n_steps=2, max_snapshot_gb=(capacity + 0.5) * size_in_bytes(loop.state) / 1e9)
+    config = Config(
+        snapshot_every_n_steps=2, max_snapshot_gb=(capacity + 0.5) * size_in_bytes(loop.state, set())[0] / 1e9
+    )
     snapshots = Snapshots(config, loop.state, loop.ranks, loop.console, enabled=True)
     snapshots.take(0, verified=True)
     for step, letter in enumerate(script, 1):
-        snapshots.count_update(usual=letter == ".")
+        snapshots.points.count_update(9.0 if letter == "^" else 1.0, usual=letter != "!")
         if snapshots.is_due(before_update=False):
             snapshots.take(step, verified=False)
     return snapshots
 
 
 def described(snapshots):
-    return [(point.step, point.verified) for point in snapshots.points]
+    return [(point.step, point.verified) for point in snapshots.points.kept]
 
 
 def test_the_oldest_snapshot_makes_room():
@@ -47,7 +49,7 @@ def test_a_spike_drops_the_snapshots_since_its_start_but_not_the_oldest():
 
 def test_going_back_drops_the_later_snapshots():
     snapshots = kept_after(".........")
-    assert snapshots.restore(snapshots.points[1]) == 3
+    assert snapshots.restore(snapshots.points.kept[1]) == 3
     assert described(snapshots) == [(4, True), (6, True)]
 
 
@@ -65,6 +67,7 @@ class NoMemory(TorchDispatchMode):
         return LambdaCallback(on_train_batch_start=lambda *args: setattr(self, "is_full", args[-1] >= step))
 
 
+@pytest.mark.unguarded
 def test_no_memory_for_a_later_snapshot_keeps_the_earlier_ones(recwarn):
     with NoMemory() as memory:
         guard = guarded(
@@ -74,6 +77,7 @@ def test_no_memory_for_a_later_snapshot_keeps_the_earlier_ones(recwarn):
     assert sum("keeping 2 snapshots" in text for text in ours(recwarn)) == 1
 
 
+@pytest.mark.unguarded
 def test_no_memory_for_any_snapshot_behaves_as_halt(recwarn):
     with NoMemory() as memory, pytest.raises(TrainingHaltedError) as raised:
         guarded(Model(), make_batches(20), memory.filling_at(0), Sabotage([16]))

@@ -66,6 +66,7 @@ def files_under(folder):
 
 
 @pytest.mark.parametrize("error", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.unguarded
 def test_a_disk_that_takes_nothing_costs_one_warning(error, monkeypatch, recwarn, caplog):
     monkeypatch.setattr(FailingDisk, "error", error)
     faults = {1: "input", 3: "forward"}
@@ -80,6 +81,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning(error, monkeypatch, recwarn
     assert not files_under(".")
 
 
+@pytest.mark.unguarded
 def test_a_disk_that_fills_up_keeps_what_it_had_and_the_halt_names_the_last_checkpoint(monkeypatch):
     fill = LambdaCallback(
         on_train_batch_start=lambda *args: args[-1] == 4 and monkeypatch.setattr(FailingDisk, "error", errno.ENOSPC)
@@ -122,6 +124,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_nothing(second_fault, capsys):
     assert capsys.readouterr().out.count("NanGuard:") == 1
 
 
+@pytest.mark.unguarded
 def test_a_logger_or_an_alert_that_raises_costs_one_warning_each(recwarn):
     class Broken(CSVLogger):
         def log_metrics(self, metrics, step=None):

@@ -184,5 +184,5 @@ def test_on_incident_hears_of_news_and_not_of_repeats():
             heard.append((incident.action, incident.count, Path(incident.path).exists()))
 
     heard = []
-    fit(Model(), make_batches(10, dict.fromkeys(range(3, 7), "forward")), Alerting(patience=3))
+    fit(Model(), make_batches(10), Alerting(patience=3), Sabotage([2], 1e30))
     assert heard == [("skip", 1, True), ("rollback", 3, True)]

@@ -86,6 +86,27 @@ def test_a_module_compiled_in_place():
     assert internals.is_compiled(layer)
 
 
+def test_tensor_subclasses():
+    class Marked(torch.Tensor):
+        pass
+
+    values = torch.ones(2)
+    assert internals.wrapped_tensors(values.as_subclass(Marked)) is None
+    assert type(internals.without_subclass(values.as_subclass(Marked))) is torch.Tensor
+    nested = torch.nested.nested_tensor([values, values[:1]], layout=torch.jagged)
+    assert internals.wrapped_tensors(nested)[0].tolist() == [1, 1, 1]
+
+
+def test_where_a_module_keeps_what_is_registered():
+    assert internals.is_registered("norm._buffers['running_mean']")
+    assert {"_buffers", "_parameters"} <= set(vars(Model()))
+
+
+def test_communication_hooks():
+    assert "self._comm_hooks.append((hook, state))" in inspect.getsource(nn.parallel.DistributedDataParallel)
+    assert internals.communication_states(Model()) == []
+
+
 def test_every_name_is_pinned_here():
     source = Path(__file__).read_text()
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(internals), re.MULTILINE)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.finding import Finding
-from lightning_nanguard.core.records import Action, Cause, Incident, finding_of
+from lightning_nanguard.core.records import Action, Cause, Incident, Stage, finding_of
 
 FORMAT = "nanguard-incident"
 VERSION = 2
@@ -50,6 +50,7 @@ class _StoredIncident(BaseModel):
     action: Action
     count: int = 1
     parameters: tuple[str, ...] = ()
+    stage: Stage = "train"
     cause: _StoredCause
     path: str | None = None
     outcome: str = ""

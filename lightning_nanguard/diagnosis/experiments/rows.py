@@ -55,8 +55,9 @@ class RowSearch:
             self.rows, self._verdict = tiled, "each fails alone, but so does the batch without them"
 
     def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
-        good = min(set(range(self._length)) - set(rows))
-        if not fails(_rearranged(self._batch, [good if row in rows else row for row in range(self._length)])):
+        guilty = set(rows)
+        good = next(row for row in range(self._length) if row not in guilty)
+        if not fails(_rearranged(self._batch, [good if row in guilty else row for row in range(self._length)])):
             self.rows, self.confirmed = rows, True
             self._verdict = "confirmed: with a good row there the step is finite"
         return self.confirmed

@@ -21,15 +21,19 @@ class Answer(Generic[T]):
 
 
 def ask_every_rank(
-    ranks: Ranks, console: Console, task: Callable[[Vote | None], Answer[T]], has_part: bool = True
+    ranks: Ranks,
+    console: Console,
+    task: Callable[[Vote | None], Answer[T]],
+    has_part: bool = True,
+    is_enough: Callable[[list[T | None]], bool] = any,
 ) -> list[Answer[T]]:
     """Run `task` and gather the answers. In lockstep it gets a vote to hold ahead of each collective.
 
-    A rank without `has_part` runs it only if the others need it to.
+    A rank without `has_part` runs it only if the others need it to, which they do not if their values are enough.
     """
     if not ranks.sharded:
         answers: list[Answer[T]] = ranks.gather(_safely(console, task, None) if has_part else Answer())
-        if any(answer.value for answer in answers) or not any(answer.needs_collective for answer in answers):
+        if is_enough([answer.value for answer in answers]) or not any(answer.needs_collective for answer in answers):
             return answers
     with ranks.in_lockstep() as vote:
         mine = _safely(console, task, vote)
@@ -49,5 +53,5 @@ def _safely(console: Console, task: Callable[[Vote | None], Answer[T]], vote: Vo
     except (Exception, Interruption) as error:
         why = f"the replay did not finish: {reason(error)}"
         if isinstance(error, Exception):
-            console.warn_once("replay", f"{why}. Training goes on.")
+            console.unguarded("replay", f"{why}. Training goes on.")
         return Answer(obstacle=why)

@@ -1,8 +1,10 @@
 """Sees every op of a replay, to keep it from hanging, overrunning or changing the model."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.runtime import internals
 from lightning_nanguard.runtime.containers import tensors_in
+from lightning_nanguard.runtime.signals import Signals
 
 
 class Interruption(BaseException):
@@ -20,6 +23,24 @@ class Interruption(BaseException):
 
 class OutOfTime(Interruption):
     pass
+
+
+class SignalArrived(Interruption):
+    pass
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A signal that waits for its handler brings it forward, since the job may be about to be killed."""
+
+    at: float = math.inf
+    signals: Signals | None = None
+
+    def check(self) -> None:
+        if time.monotonic() > self.at:
+            raise OutOfTime
+        if self.signals is not None and self.signals.are_waiting:
+            raise SignalArrived
 
 
 class NeedsCollective(Interruption):
@@ -33,6 +54,8 @@ class PeerStopped(Interruption):
 def reason(error: BaseException) -> str:
     if isinstance(error, OutOfTime):
         return "it ran past `diagnosis_timeout`"
+    if isinstance(error, SignalArrived):
+        return "a signal arrived"
     if isinstance(error, Interruption):
         return "it needs the other ranks"
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
@@ -53,9 +76,9 @@ def is_collective(op: Any) -> bool:
 class ReplayMode(internals.TorchDispatchMode):
     """Stops at the deadline and ahead of any collective, unless a `vote` lets that one through."""
 
-    def __init__(self, deadline: float, vote: Vote | None = None) -> None:
+    def __init__(self, deadline: Deadline, vote: Vote | None = None) -> None:
         super().__init__()
-        self._deadline = deadline
+        self.deadline = deadline
         self._vote = vote
         self.communicates = vote is not None
         self.module_contents: ModuleContents | None = None
@@ -66,8 +89,7 @@ class ReplayMode(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # It comes back as ops on plain tensors.
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
+        self.deadline.check()
         if is_collective(op):
             if self._vote is None:
                 raise NeedsCollective

@@ -27,6 +27,13 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Result:
+    failure: Failure | None
+    loss: float
+    """The first that backward was called on."""
+
+
+@dataclass(frozen=True)
 class Variation:
     """How a replay differs from the step that it repeats."""
 
@@ -58,11 +65,14 @@ class Replayer:
         with sandbox.isolated(self.runner.state, self._rngs) as contents, self.runner.detached(micro_batch.position):
             if self._rewind is not None:
                 self._rewind()
+            for module, training in micro_batch.modes:
+                module.training = training
             if micro_batch.rng is not None:
                 self._rngs.set(micro_batch.rng)
             yield contents
 
-    def run(self, micro_batch: MicroBatch, mode: ReplayMode, change: Variation | None = None) -> Failure | None:
+    def run(self, micro_batch: MicroBatch, mode: ReplayMode, change: Variation | None = None) -> Result:
+        mode.deadline.check()
         change = change or Variation()
         with self.rewound(micro_batch) as contents, ExitStack() as stack:
             batch = containers.map_tensors(
@@ -83,7 +93,7 @@ class Replayer:
                     with torch.autocast(self.device.type, enabled=False):
                         passes.backward(loss)
                 passes.check_buffers()
-            return passes.failure
+            return Result(passes.failure, next(iter(passes.losses), 0.0))
 
     def _vary(self, change: Variation, contents: sandbox.ModuleContents, stack: ExitStack) -> None:
         if change.seed is not None:
@@ -119,6 +129,7 @@ class _BackwardPasses:
         self._forward_only = forward_only and self._runner.automatic
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
+        self.losses: list[float] = []
 
     def _check(self, part: Part, named: dict[str, Tensor]) -> None:
         if self.failure is not None:
@@ -135,6 +146,8 @@ class _BackwardPasses:
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
         self._check("loss", {"": loss})
+        with internals.unseen_by_modes():
+            self.losses.append(tensors.values(loss).float().sum().item())
         self.check_buffers()
         if self._forward_only:
             raise _Finished

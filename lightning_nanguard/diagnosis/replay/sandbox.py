@@ -52,6 +52,7 @@ class ModuleContents:
         for tensor in self.tensors.values():
             if (storage := storage_of(tensor)) is not None:
                 self._by_storage.setdefault(storage, []).append(tensor)
+        self._weights = {id(weight): name for name, weight in model.named_parameters()}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def _keep_attributes(self, owner: object, prefix: str, depth: int) -> None:
@@ -80,11 +81,20 @@ class ModuleContents:
 
     def with_nan(self) -> list[Tensor]:
         bad = (self.tensors[name] for name in tensors.find_nonfinite(self.tensors))
-        return [tensor for tensor in bad if tensor.layout is torch.strided and tensor.isnan().any()]
+        return [tensor for tensor in bad if tensors.is_plain(tensor) and tensors.has_nan(tensor)]
+
+    def written_weights(self) -> list[str]:
+        return [self._weights[id(tensor)] for tensor, _ in self._overwritten if id(tensor) in self._weights]
+
+    def attributes_with_nan(self) -> list[str]:
+        bad = set(map(id, self.with_nan()))
+        return [
+            name for name, tensor in self.tensors.items() if id(tensor) in bad and not internals.is_registered(name)
+        ]
 
     def before_write(self, tensor: Tensor) -> None:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
-            self._overwritten.append((held, internals.local(held).detach().clone()))
+            self._overwritten.append((held, held.detach().clone()))
 
     def restore(self) -> None:
         for tensor, saved in reversed(self._overwritten):

@@ -1,0 +1,134 @@
+"""Which snapshots can be trusted, which one makes room, and which to go back to."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_STEPS_TO_VERIFY = 20
+_WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
+"""A snapshot that is not verified yet is considered only if it saves more updates than this."""
+
+
+@dataclass(eq=False)
+class RestorePoint:
+    """What is known about a snapshot."""
+
+    step: int
+    """On the loggers' axis: the first step that is not in the snapshot."""
+    updates: int
+    """How many updates led here, without those that were rolled back."""
+    verified: bool
+    """Whether healthy steps have followed it. Until then it may hold damage that has not shown yet."""
+    level: float | None = None
+    """The median loss of those steps."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A replay of batches that were healthy, with the present weights or a snapshot's."""
+
+    losses: tuple[float, ...]
+    """Inf where the loss or a gradient was not finite."""
+
+    @property
+    def loss(self) -> float:
+        return statistics.median_low(self.losses)
+
+    @property
+    def passed(self) -> bool:
+        return max(self.losses) < math.inf
+
+
+Trials = Callable[[RestorePoint | None], Trial | None]
+"""Tries a snapshot or, given `None`, the present weights. It returns `None` if there can be no replay."""
+
+
+def no_trials(point: RestorePoint | None) -> None:
+    return None
+
+
+class RestorePoints:
+    """Oldest first. The run counts as well while its loss is within about three times its best level so far."""
+
+    def __init__(self, every: int) -> None:
+        self._to_verify = min(_STEPS_TO_VERIFY, every)
+        self._losses: deque[float] = deque(maxlen=_STEPS_TO_VERIFY)
+        self._first_level: float | None = None
+        self._best_level = math.inf
+        self.kept: list[RestorePoint] = []
+        self.updates = 0
+        """How many led to the present weights."""
+
+    def add(self, step: int, verified: bool) -> RestorePoint:
+        self.kept.append(RestorePoint(step, self.updates, verified))
+        return self.kept[-1]
+
+    def count_update(self, loss: float, usual: bool) -> None:
+        """`usual` says that its loss and gradient norm were no outliers."""
+        self.updates += 1
+        if math.isfinite(loss):
+            self._losses.append(loss)
+        if not usual or not self.kept or self.updates - self.kept[-1].updates < self._to_verify:
+            return
+        for point in self.kept:
+            point.verified = True
+            if point.level is None and self._losses:
+                point.level = statistics.median(self._losses)
+                self._first_level = point.level if self._first_level is None else self._first_level
+                self._best_level = min(self._best_level, point.level)
+
+    def is_about_as_good(self, loss: float, other: float) -> bool:
+        """A loss near 0 may bounce by any factor, so the margin is at least a fifth of the starting level."""
+        return loss <= other + 2 * max(abs(other), abs(self._first_level or 0) / 10)
+
+    def is_well(self, loss: float) -> bool:
+        return self.is_about_as_good(loss, self._best_level)
+
+    @property
+    def is_well_now(self) -> bool:
+        return not self._losses or self.is_well(statistics.median(self._losses))
+
+    def _good(self) -> list[RestorePoint]:
+        verified = [point for point in self.kept if point.verified]
+        return [point for point in verified if point.level is None or self.is_well(point.level)] or verified[:1]
+
+    def evict(self) -> RestorePoint:
+        """Drop the oldest, but not the last good one while there is another."""
+        others = [point for point in self.kept if point not in self._good()[-1:]]
+        self.kept.remove(point := (others or self.kept)[0])
+        return point
+
+    def distrust(self, since_step: int) -> None:
+        """Drop what was taken during a spike, but for the oldest."""
+        self.kept[1:] = [point for point in self.kept[1:] if point.step <= since_step]
+
+    def choose(self, trials: Trials, before: RestorePoint | None = None) -> RestorePoint | None:
+        """The newest snapshot from when the run was well and, if there is one, older than `before`.
+
+        The loss may have risen for a good reason, so a trial on the same batches overrules the recorded levels.
+        """
+        candidates = [point for point in self.kept if point.verified]
+        if not candidates:
+            return None
+        if before is not None:
+            candidates = [point for point in candidates if point.updates < before.updates] or candidates[:1]
+        elif self.kept[-1].updates - candidates[-1].updates > _WORTH_A_TRIAL:
+            candidates.append(self.kept[-1])
+        losses = {}
+        for point in reversed(candidates):
+            if (trial := trials(point)) is not None and trial.passed:
+                if self.is_well(trial.loss):
+                    return point
+                losses[point] = trial.loss
+        if losses:
+            return next(point for point, loss in losses.items() if self.is_about_as_good(loss, min(losses.values())))
+        return ([point for point in candidates if point in self._good()] or candidates[:1])[-1]
+
+    def go_back(self, point: RestorePoint) -> int:
+        """Return how many updates that undoes."""
+        del self.kept[self.kept.index(point) + 1 :]
+        undone, self.updates, point.verified = self.updates - point.updates, point.updates, True
+        self._losses.clear()
+        return undone
