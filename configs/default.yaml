@@ -28,6 +28,9 @@ max_snapshot_gb: null
 # Step schedulers wait on faults. This makes them wait on routine fp16 overflows too.
 hold_scheduler_on_overflow: false
 
+# Treat an exception as a fault if a replay ties it to a non-finite value.
+catch_errors: true
+
 # Replay a faulty step to find its cause, for at most this many seconds.
 diagnose: true
 diagnosis_timeout: 60

@@ -25,6 +25,24 @@ def _report(root: str) -> int:
     return status
 
 
+def _check(path: str) -> int:
+    from lightning_nanguard.runtime import checkpoint_files  # It needs torch, which takes seconds to import.
+
+    try:
+        total, bad = checkpoint_files.check(path)
+    except ValueError as error:
+        print(f"nanguard: {wording.printable(str(error))}", file=sys.stderr)
+        return 2
+    for line in bad:
+        print(wording.printable(line))
+    print(
+        f"Not finite: {len(bad):,} of {wording.count(total, 'tensor')}."
+        if bad
+        else f"All finite: {wording.count(total, 'tensor')}."
+    )
+    return 1 if bad else 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nanguard", description="Tools for training runs that go NaN.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -32,7 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.add_argument("--steps", type=int, default=600, help="how long to train (default: %(default)s)")
     report = commands.add_parser("report", help="print a run's incidents")
     report.add_argument("dir", metavar="DIR", help="an incident's folder, or any folder or fsspec URL above it")
+    check = commands.add_parser("check", help="list a checkpoint's non-finite tensors; exits 1 if there are any")
+    check.add_argument("file", metavar="FILE", help="a file or fsspec URL that `torch.save` or a Trainer wrote")
     args = parser.parse_args(argv)
+
+    if args.command == "check":
+        return _check(args.file)
 
     if args.command == "report":
         try:
@@ -42,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
     if args.steps < _FEWEST_DEMO_STEPS:
         demo.error(f"--steps should be {_FEWEST_DEMO_STEPS} or more")
-    from lightning_nanguard.demo.run import run  # Only the demo needs torch, which takes seconds to import.
+    from lightning_nanguard.demo.run import run  # It needs torch too.
 
     run(args.steps)
     return 0

@@ -44,7 +44,7 @@ class Callback(_BothCallbacks):
 class StepCallback(Callback):
     """Forwards the hooks of a fit to an adapter, and keeps the run's totals through a checkpoint."""
 
-    _attachments = ("_fit",)
+    _attachments: tuple[str, ...] = ("_fit",)
 
     def __init__(self) -> None:
         self._history = RunHistory()
@@ -84,7 +84,7 @@ class StepCallback(Callback):
                 f"{type(self).__name__} does not support DeepSpeed, whose engine scales, clips and steps out of a"
                 " callback's sight. Remove the callback, or shard with FSDP."
             )
-        if _runs_on_xla(trainer):
+        if runs_on_xla(trainer):
             Console(trainer.is_global_zero).warn(
                 f"{type(self).__name__} does not support XLA, and does nothing: this run is not guarded. Reading each"
                 " step's gradients would break XLA's graph."
@@ -95,7 +95,7 @@ class StepCallback(Callback):
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._detach()
-        if not _runs_on_xla(trainer):
+        if not runs_on_xla(trainer):
             self._fit = self._attach(trainer)
 
     @override
@@ -169,6 +169,6 @@ class MonitorCallback(StepCallback):
         return MonitoredFit(trainer, monitor)
 
 
-def _runs_on_xla(trainer: pl.Trainer) -> bool:
+def runs_on_xla(trainer: pl.Trainer) -> bool:
     parts = (trainer.accelerator, trainer.strategy, trainer.precision_plugin)
     return any("XLA" in base.__name__ for part in parts for base in type(part).__mro__)

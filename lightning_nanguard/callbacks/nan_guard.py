@@ -1,4 +1,5 @@
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -6,21 +7,22 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
-from lightning_nanguard.callbacks.base import StepCallback
+from lightning_nanguard.callbacks.base import StepCallback, runs_on_xla
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.policy import Policy
-from lightning_nanguard.core.records import Incident, Stats
+from lightning_nanguard.core.records import Incident, Stage, Stats
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.adapters import GuardedFit
+from lightning_nanguard.integration.evaluation import GuardedEvaluation
 
 
 class NanGuardCallback(StepCallback):
     """Skips steps whose loss or gradients are not finite, rolls back or halts if that persists, and names the cause.
 
-    A *fault* is a step with a non-finite loss, gradient or buffer. The AMP scaler's routine overflows are not faults:
-    they are counted and otherwise left alone. The guard also logs all that :class:`LossScaleMonitor` and
-    :class:`GradientMonitor` do.
+    A *fault* is a step with a non-finite loss, gradient or buffer, or one that a non-finite value made raise. The AMP
+    scaler's routine overflows are not faults: they are counted and otherwise left alone. In validation, testing and
+    prediction the guard only reports. It also logs all that :class:`LossScaleMonitor` and :class:`GradientMonitor` do.
 
     Args:
         action: What to do about persistent faults. ``"halt"`` keeps no snapshots. ``"warn"`` reports, and never
@@ -38,6 +40,8 @@ class NanGuardCallback(StepCallback):
         max_snapshot_gb: Host memory for snapshots, per process. By default a quarter of what is available, shared by
             the node's ranks.
         hold_scheduler_on_overflow: Hold step schedulers on routine overflows as well as on faults.
+        catch_errors: Treat an exception as a fault if a replay ties it to a non-finite value. ``False`` raises it,
+            with the report as a note.
         diagnose: Replay a faulty step to find its cause. ``False`` never replays your code.
         diagnosis_timeout: Seconds for one diagnosis, checked between ops.
         save_reproductions: How many incidents also save their batch, RNG state and weights for :func:`replay`.
@@ -52,6 +56,8 @@ class NanGuardCallback(StepCallback):
 
         trainer = Trainer(callbacks=[NanGuardCallback()])
     """
+
+    _attachments = ("_fit", "_evaluation")
 
     def __init__(
         self,
@@ -68,6 +74,7 @@ class NanGuardCallback(StepCallback):
         snapshot_every_n_steps: int = 100,
         max_snapshot_gb: float | None = None,
         hold_scheduler_on_overflow: bool = False,
+        catch_errors: bool = True,
         diagnose: bool = True,
         diagnosis_timeout: float = 60,
         save_reproductions: int = 1,
@@ -77,6 +84,7 @@ class NanGuardCallback(StepCallback):
         super().__init__()
         self._config = config.validate(keywords, type(self).__name__)
         self._policy = Policy(self._config)
+        self._evaluation: GuardedEvaluation | None = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -90,7 +98,7 @@ class NanGuardCallback(StepCallback):
 
     @property
     def stats(self) -> Stats:
-        """The run's counts of ``steps``, ``faults``, ``overflows``, ``skipped_steps`` and ``rollbacks``."""
+        """The run's counts of ``steps``, ``faults``, ``overflows``, ``skipped_steps`` and so on."""
         return self._history.stats
 
     @property
@@ -124,18 +132,22 @@ class NanGuardCallback(StepCallback):
 
     @override
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
-        """Of several guards the first acts. The others show its totals and hear of its incidents."""
+        notify = self._lead(trainer)
+        return notify and GuardedFit(trainer, self._config, self._history, self._policy, notify)
+
+    def _lead(self, trainer: pl.Trainer, warns: bool = True) -> Callable[[Incident], None] | None:
+        """Of several guards the first acts, and gets a way to tell all of an incident. The others show its totals."""
         first, *others = [each for each in internals.callbacks(trainer) if isinstance(each, NanGuardCallback)]
         if self is not first:
             return None
         for other in others:
-            other._follow(self, Console(trainer.is_global_zero))
+            other._follow(self, Console(warns and trainer.is_global_zero))
 
         def notify(incident: Incident) -> None:
             for guard in (self, *others):
                 guard.on_incident(trainer, incident)
 
-        return GuardedFit(trainer, self._config, self._history, self._policy, notify)
+        return notify
 
     def _follow(self, first: "NanGuardCallback", console: Console) -> None:
         self._history, self._policy = first._history, first._policy
@@ -143,6 +155,52 @@ class NanGuardCallback(StepCallback):
             console.warn(
                 f"there are several guards. The first acts, and the keywords of {type(self).__name__} are ignored."
             )
+
+    def _begin_evaluation(self, trainer: pl.Trainer, stage: Stage) -> None:
+        self._drop_evaluation()
+        if not runs_on_xla(trainer) and (notify := self._lead(trainer, warns=False)) is not None:
+            fit = self._fit if isinstance(self._fit, GuardedFit) else None
+            self._evaluation = GuardedEvaluation(trainer, stage, self._config, self._history, notify, fit)
+
+    def _drop_evaluation(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None
+
+    @override
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
+        self._begin_evaluation(trainer, "validate")
+
+    @override
+    def on_test_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._begin_evaluation(trainer, "test")
+
+    @override
+    def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._begin_evaluation(trainer, "predict")
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._evaluation is not None:
+            self._evaluation.begin_batch(batch_idx, dataloader_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    @override
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._evaluation is not None:
+            self._evaluation.end()
+        self._drop_evaluation()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    @override
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._drop_evaluation()
+        super().on_exception(trainer, pl_module, exception)
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Config(BaseModel):
     snapshot_every_n_steps: _Int = Field(100, ge=1)
     max_snapshot_gb: Annotated[_Float, Field(ge=0)] | None = None
     hold_scheduler_on_overflow: bool = False
+    catch_errors: bool = True
     diagnose: bool = True
     diagnosis_timeout: _Float = Field(60, gt=0)
     save_reproductions: _Int = Field(1, ge=0)

@@ -1,9 +1,8 @@
 """What a callback remembers about a run, and carries through a checkpoint."""
 
-import operator
 from dataclasses import dataclass, field
 
-from lightning_nanguard.core.records import Cause, Incident, Stats
+from lightning_nanguard.core.records import Cause, Incident, Stage, Stats, is_same
 from lightning_nanguard.core.trouble import Verdict
 
 RECENT_STEPS = 100
@@ -52,10 +51,9 @@ class RunHistory:
         self.explained.append(topic)
         return True
 
-    def find(self, cause: Cause) -> Incident | None:
+    def find(self, cause: Cause, stage: Stage = "train") -> Incident | None:
         """The incident into which `cause` folds."""
-        key = operator.attrgetter("phase", "op", "file", "line")
-        return next((incident for incident in self.incidents if key(incident.cause) == key(cause)), None)
+        return next((each for each in self.incidents if each.stage == stage and is_same(each.cause, cause)), None)
 
     def add(self, incident: Incident) -> Incident | None:
         """Keep an incident, and return the one that has to go for it."""

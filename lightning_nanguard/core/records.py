@@ -11,6 +11,7 @@ Action = Literal["warn", "skip", "rollback", "halt"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
 """From the weakest to the strongest."""
 Stage = Literal["train", "validate", "test", "predict"]
+_BATCH_OF = {"train": "batch", "validate": "validation batch", "test": "test batch", "predict": "predict batch"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def finding_of(cause: Cause) -> Finding:
     return cause._finding or Finding(cause.evidence or cause.phase)
 
 
+def is_same(one: Cause, other: Cause) -> bool:
+    """Whether their faults fold into one incident."""
+    return (one.phase, one.op, one.file, one.line) == (other.phase, other.op, other.file, other.line)
+
+
 def with_facts(cause: Cause, *facts: tuple[str, str | None]) -> Cause:
     return replace(cause, _finding=finding_of(cause).adding(*facts))
 
@@ -78,6 +84,7 @@ class Diagnosis:
     """A file that waits to be moved into the incident's folder."""
     skip_undoes_all: bool = False
     """Whether a replay showed the step to change nothing that a skip does not put back."""
+    stage: Stage = "train"
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,7 @@ class Incident:
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
 
     def __str__(self) -> str:
-        when = f"batch {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
+        when = f"{_BATCH_OF[self.stage]} {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
         affected = f"{wording.count(len(self.parameters), 'parameter')}: {wording.listing(self.parameters)}"
         finding = finding_of(self.cause).adding(
             ("When", f"{self.count:,} times, first at {when}" if self.count > 1 else when),

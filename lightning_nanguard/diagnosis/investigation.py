@@ -17,6 +17,7 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, Rep
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
+from lightning_nanguard.diagnosis.trace.errors import ErrorTracer, tie
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
 from lightning_nanguard.runtime import internals
@@ -71,7 +72,7 @@ class Investigation:
         return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))
 
     def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
-        tracer = Tracer(self._replayer.model, self._deadline, self._vote)
+        tracer = (ErrorTracer if self._replayer.errors else Tracer)(self._replayer.model, self._deadline, self._vote)
         return self._replayer.run(self._micro_batch, tracer, change).failure, tracer
 
     def _fails(self, **change: Any) -> bool:
@@ -79,7 +80,12 @@ class Investigation:
         return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation).failure is not None
 
     def _find_origin(self) -> tuple[Failure, Taint] | None:
-        failure, tracer = self._trace(self._usual)
+        try:
+            failure, tracer = self._trace(self._usual)
+        except Exception as error:
+            if tie(self._replayer, self._micro_batch, error, self._deadline) is None:
+                raise
+            failure, tracer = self._trace(self._usual)
         contents = tracer.module_contents
         assert contents is not None
         left = [f"the step writes to the weight `{name}`" for name in contents.written_weights()]
@@ -103,7 +109,7 @@ class Investigation:
 
     def _explain(self, failure: Failure, taint: Taint, experiment: bool, growth: str) -> Cause:
         origin = taint.origin
-        self._usual = replace(self._usual, forward_only=failure.part != "gradient")
+        self._usual = replace(self._usual, forward_only=failure.part in ("loss", "buffer"))
         inputs = self._read_inputs(origin) if experiment and origin.source == "backward" else origin.inputs
         cause = findings.traced(failure, taint, inputs, self._rank)
         if cause.phase == "state":

@@ -58,12 +58,26 @@ def guard_checkpoints(stack: ExitStack, trainer: Trainer, save: Wrapper, after_e
     stack.enter_context(Patch(trainer.strategy, "on_exception", after_exception))
 
 
+def catch_within_ddp(stack: ExitStack, trainer: Trainer, training_step: Wrapper) -> None:
+    """An exception must not pass through DDP's forward, which prepares the backward pass on its way out."""
+    stack.enter_context(Patch(trainer.lightning_module, "training_step", training_step))
+
+
 def run_in_float32(stack: ExitStack, module: nn.Module, device_type: str) -> None:
     stack.enter_context(Patch(module, "forward", partial(precision.call_in_float32, device_type)))
 
 
 def runs_in_float32(module: nn.Module) -> bool:
     return is_patched(module, "forward", precision.call_in_float32)
+
+
+# For a validation, test or predict loop
+
+
+def watch_evaluation(stack: ExitStack, trainer: Trainer, method: str, step: Wrapper, log: Wrapper) -> None:
+    """Lightning keeps only the running mean of a logged value, which tells nothing after its first NaN."""
+    stack.enter_context(Patch(trainer.strategy, method, step))
+    stack.enter_context(Patch(trainer.lightning_module, "log", log))
 
 
 # From a skipped step until the next batch
@@ -104,15 +118,15 @@ def stop_saving_on_exception(stack: ExitStack, trainer: Trainer) -> None:
 # For a replay
 
 
-def detach_step(stack: ExitStack, trainer: Trainer) -> None:
-    """Cut the step off from the loggers, checkpoints, optimizers and schedulers."""
+def detach_step(stack: ExitStack, trainer: Trainer, log: Wrapper) -> None:
+    """Cut the step off from the loggers, checkpoints, optimizers, schedulers and the scaler."""
 
     def only_closure(original: Wrapper, *args: Any, closure: Any = None, **kwargs: Any) -> Any:
         return (closure or next((argument for argument in args[-1:] if callable(argument)), nothing))()
 
     for module in trainer.lightning_module.modules():
         if is_a(module, "LightningModule"):
-            stack.enter_context(Patch(module, "log", nothing))
+            stack.enter_context(Patch(module, "log", log))
             stack.enter_context(Patch(module, "print", nothing))
     stack.enter_context(Patch(trainer, "save_checkpoint", nothing))
     stack.enter_context(Patch(trainer.strategy, "optimizer_step", only_closure))
@@ -120,6 +134,9 @@ def detach_step(stack: ExitStack, trainer: Trainer) -> None:
         stack.enter_context(Patch(optimizer, "step", only_closure))
     for config in trainer.lr_scheduler_configs:
         hold_scheduler(stack, config.scheduler)
+    if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+        for name in ("unscale_", "step", "update"):
+            stack.enter_context(Patch(scaler, name, nothing))
 
 
 def divert_backward(stack: ExitStack, trainer: Trainer, backward: Wrapper) -> None:

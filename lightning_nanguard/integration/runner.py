@@ -9,43 +9,57 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
+from lightning_nanguard.core.records import Stage
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.integration import internals, patches
 from lightning_nanguard.integration.attributes import restored
-from lightning_nanguard.runtime import fsdp_internals
+from lightning_nanguard.runtime import fsdp_internals, results
 from lightning_nanguard.runtime.state import TrainingState
 
 _AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+_CONTEXTS = {"validate": "val_step_context", "test": "test_step_context", "predict": "predict_step_context"}
 _DEFAULT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 class LightningStepRunner:
     """Implements `runtime.loop.StepRunner`."""
 
+    stage: Stage = "train"
+
     def __init__(self, trainer: Trainer, state: TrainingState, sharded: bool = False) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self.state, self.sharded = state, sharded
         self.automatic = self._module.automatic_optimization
+        self.has_synchronized = False
         self.autocast_dtype = _AUTOCAST_DTYPES.get(trainer.precision)
         self.default_dtype = _DEFAULT_DTYPES.get(trainer.precision, torch.get_default_dtype())
 
     @contextmanager
     def detached(self, position: Position) -> Iterator[None]:
-        trainer = self._trainer
+        trainer, self.has_synchronized = self._trainer, False
         with ExitStack() as stack:
-            patches.detach_step(stack, trainer)
-            stack.enter_context(internals.at_position(trainer, position))
+            patches.detach_step(stack, trainer, self._log)
             stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
-            stack.callback(internals.set_current_hook, self._module, internals.current_hook(self._module))
-            internals.set_current_hook(self._module, "training_step")
-            internals.untoggle(self._module)
-            stack.enter_context(restored(trainer.state))
-            trainer.training = True
             if self.sharded:
                 stack.push(self._abandon_on_error)
+            self._go_back(stack, position)
             yield
+
+    def _go_back(self, stack: ExitStack, position: Position) -> None:
+        trainer = self._trainer
+        stack.enter_context(internals.at_position(trainer, position))
+        stack.callback(internals.set_current_hook, self._module, internals.current_hook(self._module))
+        internals.set_current_hook(self._module, "training_step")
+        internals.untoggle(self._module)
+        stack.enter_context(restored(trainer.state))
+        trainer.training = True
+        stack.enter_context(torch.enable_grad())
+
+    def _log(self, original: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self.has_synchronized |= bool(kwargs.get("sync_dist"))
 
     def _abandon_on_error(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None and self._trainer.model is not None:
@@ -66,6 +80,9 @@ class LightningStepRunner:
                 return type(strategy).training_step(strategy, *arguments)
             return self._module.training_step(*arguments)
 
+    def after_backward(self) -> None:
+        self._module.on_after_backward()
+
     @contextmanager
     def in_float32(self, module: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
@@ -74,3 +91,25 @@ class LightningStepRunner:
 
     def is_in_float32(self, module: nn.Module) -> bool:
         return patches.runs_in_float32(module)
+
+
+class LightningEvaluationRunner(LightningStepRunner):
+    """Repeats the step that has just run, so eval mode and inference mode are still as that found them."""
+
+    def __init__(self, trainer: Trainer, state: TrainingState, stage: Stage, sharded: bool) -> None:
+        super().__init__(trainer, state, sharded)
+        self.stage = stage
+        self._logged: dict[str, Tensor] = {}
+
+    def _go_back(self, stack: ExitStack, position: Position) -> None:
+        stack.callback(self._logged.clear)
+
+    def _log(self, original: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self._logged.update(results.of_logged(name, value))
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return getattr(self._trainer.precision_plugin, _CONTEXTS[self.stage])()  # type: ignore[no-any-return]
+
+    def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> dict[str, Tensor]:
+        output = getattr(self._module, STEP_METHODS[self.stage])(*arguments)
+        return self._logged | results.of_output(output, arguments[0])

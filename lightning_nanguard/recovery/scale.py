@@ -29,8 +29,8 @@ def restart_if_collapsed(scaler: GradScaler, floor: float) -> tuple[float, float
     return scale, scaler.get_scale()
 
 
-def end_skipped_step(scaler: GradScaler, optimizer: Optimizer, lower: bool) -> None:
-    """With `lower` the scale backs off as it would have; otherwise it stays as it is."""
+def end_skipped_step(scaler: GradScaler, optimizer: Optimizer, lower: bool, scale: float | None = None) -> None:
+    """With `lower` the scale backs off as it would have. Otherwise it becomes `scale`, or stays as it is."""
     if internals.scale_tensor(scaler) is None:
         return
     if lower:
@@ -38,4 +38,4 @@ def end_skipped_step(scaler: GradScaler, optimizer: Optimizer, lower: bool) -> N
             scaler.unscale_(optimizer)
         scaler.update()
     else:
-        scaler.update(scaler.get_scale())  # This only forgets the step's record of Infs.
+        scaler.update(scale or scaler.get_scale())  # This also forgets the step's record of Infs.

@@ -35,7 +35,7 @@ class Incidents:
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
         action = outcome.action
-        if (incident := self._history.find(diagnosis.cause)) is not None:
+        if (incident := self._history.find(diagnosis.cause, diagnosis.stage)) is not None:
             incident.count += trouble.reading is not None or trouble.state is not None
             is_news = self._repeat(incident, outcome, step)
         else:
@@ -44,6 +44,7 @@ class Incidents:
                 **diagnosis.position._asdict(),
                 action=action,
                 parameters=trouble.parameters,
+                stage=diagnosis.stage,
                 cause=diagnosis.cause,
                 _outcome=outcome.text,
                 _id=name,

@@ -69,6 +69,15 @@ class Ranks:
             if not abandoned:
                 self.any(True)
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Act as the only process, for a report on the way out while the others are elsewhere."""
+        before, self.rank, self.size = (self.rank, self.size), 0, 1
+        try:
+            yield
+        finally:
+            self.rank, self.size = before
+
     def copies(self, parameter: Tensor) -> float:
         """How many ranks hold each element of `parameter`."""
         shards = 1

@@ -21,7 +21,7 @@ def load(name):
 def train(case, *callbacks, **options):
     model, loader, arguments = case.build()
     try:
-        make_trainer(*callbacks, max_epochs=-1, **arguments | options).fit(model, loader)
+        make_trainer(*callbacks, **{"max_epochs": -1} | arguments | options).fit(model, loader)
     except TrainingHaltedError:
         return model, True
     return model, False
@@ -71,7 +71,7 @@ def test_a_failure_is_survived_and_explained(name):
 
     incident = guard.incidents[0]
     cause = incident.cause
-    assert cause.phase == truth["phase"]
+    assert (incident.stage, cause.phase) == (truth.get("stage", "train"), truth["phase"])
     if truth["first_bad_batch"] is not None:
         lag = 2 if cause.phase == "optimizer" else 0
         assert 0 <= incident.total_batch_idx - truth["first_bad_batch"] <= lag
@@ -89,7 +89,7 @@ def test_a_failure_is_survived_and_explained(name):
 @pytest.mark.parametrize(
     ("name", "expected"), [("fp16_ffn_overflow", ("ffn.down",)), ("attention_scores_overflow", ("attn",))]
 )
-def test_pasting_the_reported_line_mends_an_overflow(name, expected):
+def test_pasting_the_reported_line_cures_an_overflow(name, expected):
     guard = NanGuardCallback()
     train(load(name), guard)
     assert guard.incidents[0].cause.fp32_modules == expected

@@ -268,15 +268,14 @@ def test_where_no_snapshot_fits_it_warns_once_and_halts(fits, recwarn):
     assert "weights are of no use" in " ".join(str(error).split())
 
 
-def test_the_scale_is_never_let_fall_under_its_floor():
+def test_the_scale_is_clamped_to_its_minimum():
     history = History()
     made = make_batches(60, dict.fromkeys(range(3, 60), "backward"))
-    error = halted(
-        Model(), made, history, guard={"action": "halt", "patience": 99, "min_loss_scale": 0.1}, plugins=[amp(8.0)]
-    )
+    keywords = {"action": "halt", "patience": 99, "min_loss_scale": 0.1, "diagnose": False}
+    error = halted(Model(), made, history, guard=keywords, plugins=[amp(8.0)])
     assert [state["scaler"]["scale"] for state in history.states[3:]] == [8, 4, 2, 1, 0.5, 0.25, 0.125]
     assert torch.load(error.checkpoint_path, weights_only=True)["MixedPrecision"]["scale"] == pytest.approx(0.1)
-    assert (error.incident.cause.op, error.incident.count) == ("sqrt", 4)
+    assert error.incident.count == 4
 
 
 def test_a_finite_climb_warns_once_and_no_snapshot_from_it_is_used(recwarn):

@@ -106,6 +106,9 @@ class ReplayMode(internals.TorchDispatchMode):
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         return op(*args, **kwargs)
 
+    def blame_error(self) -> None:
+        """Called when the step has raised because of a non-finite value."""
+
     def blame(self, bad: dict[str, Tensor]) -> str:
         """Name the one to report, of some results that are not finite."""
         return next(iter(bad))

@@ -1,29 +1,32 @@
 """Runs one micro-batch's forward and backward pass again, and says what came out non-finite."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay import sandbox
+from lightning_nanguard.diagnosis.replay.errors import Signature, signature
 from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode
-from lightning_nanguard.runtime import containers, internals, precision, source, state, tensors
+from lightning_nanguard.runtime import containers, internals, precision, results, source, state, tensors
 from lightning_nanguard.runtime.loop import StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import Rngs
 
-Part = Literal["loss", "buffer", "gradient"]
+Part = Literal["loss", "buffer", "gradient", "output", "error"]
 
 
 @dataclass(frozen=True)
 class Failure:
-    """The first thing that was not finite."""
+    """The first thing that was not finite, or the exception that such a value caused."""
 
     part: Part
     name: str = ""
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Result:
     failure: Failure | None
     loss: float
     """The first that backward was called on."""
+    output: Any = None
+    """What the step returned, under `until_error`."""
+    has_communicated: bool = False
+    """Whether on several ranks it would have, by a backward pass or a synchronized `log`."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ class Variation:
     forward_only: bool = False
     clean_attributes: bool = False
     """Zero the NaNs that modules hold."""
+    until_error: bool = False
+    """Go on past a non-finite loss or gradient."""
+    compiled: bool = False
+    """Run it as the loop did, unseen by the mode. That has to have seen one replay, to know what the step writes to."""
 
 
 class _Finished(Interruption):
@@ -52,17 +63,30 @@ class _Finished(Interruption):
 
 
 class Replayer:
-    """`rewind` puts the buffers back to where the step found them. Backward gets the loss times `loss_factor`."""
+    """`rewind` puts the buffers back to where the step found them. Backward gets the loss times `loss_factor`.
 
-    def __init__(self, runner: StepRunner, loss_factor: float, rewind: Callable[[], None] | None = None) -> None:
+    `errors` are those that have been tied to a non-finite value. They count as failures, and any other is raised.
+    """
+
+    def __init__(
+        self,
+        runner: StepRunner,
+        loss_factor: float,
+        rewind: Callable[[], None] | None = None,
+        errors: set[Signature] | None = None,
+    ) -> None:
         self.runner, self.loss_factor, self._rewind = runner, loss_factor, rewind
+        self.errors = set() if errors is None else errors
         self.model, self.device = runner.state.model, runner.state.device
         self._rngs = Rngs(self.model, self.device)
 
     @contextmanager
     def rewound(self, micro_batch: MicroBatch) -> Iterator[sandbox.ModuleContents]:
         """Within this, the buffers, RNGs and step count are what `micro_batch` met."""
-        with sandbox.isolated(self.runner.state, self._rngs) as contents, self.runner.detached(micro_batch.position):
+        with (
+            sandbox.isolated(self.runner.state, self._rngs) as contents,
+            self.runner.detached(micro_batch.position),
+        ):
             if self._rewind is not None:
                 self._rewind()
             for module, training in micro_batch.modes:
@@ -81,19 +105,27 @@ class Replayer:
             if change.dtype is torch.float32:
                 batch = containers.map_tensors(batch, precision.to_float32)
             self._vary(change, contents, stack)
+            if not change.compiled:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            elif mode.module_contents is not None:
+                contents.expect_writes_of(mode.module_contents)
             mode.prepare(contents, batch)
-            passes = _BackwardPasses(self, mode, change.forward_only)
+            passes, output = _BackwardPasses(self, mode, change), None
             others = micro_batch.arguments
             arguments = (_Batches(batch, others),) if micro_batch.iterated else (batch, *others)
-            with suppress(_Finished), mode:
-                with self.runner.forward_context(), self._other_precision(change.dtype):
-                    output = source.as_outermost(self.runner.run, arguments, passes.backward)
-                loss = output.get("loss") if hasattr(output, "get") else output
-                if self.runner.automatic and loss is not None:
-                    with torch.autocast(self.device.type, enabled=False):
-                        passes.backward(loss)
-                passes.check_buffers()
-            return Result(passes.failure, next(iter(passes.losses), 0.0))
+            try:
+                with suppress(_Finished), nullcontext() if change.compiled else mode:
+                    with self.runner.forward_context(), self._other_precision(change.dtype):
+                        output = source.as_outermost(self.runner.run, arguments, passes.backward)
+                    passes.finish(output)
+            except Exception as error:
+                if signature(error) not in self.errors:
+                    raise
+                mode.blame_error()
+                passes.failure = Failure("error", type(error).__name__, wording.error_summary(error))
+            has_communicated = bool(passes.losses) or self.runner.has_synchronized
+            kept = output if change.until_error else None
+            return Result(passes.failure, next(iter(passes.losses), 0.0), kept, has_communicated)
 
     def _vary(self, change: Variation, contents: sandbox.ModuleContents, stack: ExitStack) -> None:
         if change.seed is not None:
@@ -123,16 +155,17 @@ class Replayer:
 class _BackwardPasses:
     """The backward passes of one replay, and what they found."""
 
-    def __init__(self, replayer: Replayer, mode: ReplayMode, forward_only: bool) -> None:
+    def __init__(self, replayer: Replayer, mode: ReplayMode, change: Variation) -> None:
         self._runner, self._factor, self._mode = replayer.runner, replayer.loss_factor, mode
         self._weights = self._runner.state.weights()
-        self._forward_only = forward_only and self._runner.automatic
+        self._forward_only, self._until_error = change.forward_only and self._runner.automatic, change.until_error
+        self._runs_hooks = bool(replayer.errors)  # Some people check for NaN in one.
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
         self.losses: list[float] = []
 
     def _check(self, part: Part, named: dict[str, Tensor]) -> None:
-        if self.failure is not None:
+        if self.failure is not None or self._until_error:
             return
         with internals.unseen_by_modes():
             if not (bad := tensors.find_nonfinite(named)):
@@ -140,6 +173,19 @@ class _BackwardPasses:
             self.failure = Failure(part, self._mode.blame({name: named[name] for name in bad}))
         if not self._mode.communicates:  # Otherwise the other ranks wait for this one's collectives.
             raise _Finished
+
+    def finish(self, output: Any) -> None:
+        """Do what the loop does with a step's output."""
+        if self._runner.stage != "train":
+            with internals.unseen_by_modes():
+                bad = results.find_bad(output)
+            self._check("output", {name: output[name] for name in bad})
+            return
+        loss = output.get("loss") if hasattr(output, "get") else output
+        if self._runner.automatic and loss is not None:
+            with torch.autocast(self._runner.state.device.type, enabled=False):
+                self.backward(loss)
+        self.check_buffers()
 
     def check_buffers(self) -> None:
         self._check("buffer", {k: v for k, v in self._runner.state.buffers().items() if k not in self._bad_buffers})
@@ -154,6 +200,8 @@ class _BackwardPasses:
         weights = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         source.as_outermost(self._differentiate, loss, gradient, list(weights.values()), options)
         self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
+        if self._runs_hooks:
+            self._runner.after_backward()
 
     def _differentiate(self, loss: Tensor, gradient: Tensor | None, weights: list[Tensor], options: Any) -> None:
         scaled = loss * self._factor

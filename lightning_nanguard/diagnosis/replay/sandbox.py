@@ -96,6 +96,14 @@ class ModuleContents:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
             self._overwritten.append((held, held.detach().clone()))
 
+    def expect_writes_of(self, earlier: "ModuleContents") -> None:
+        """For a replay whose ops go unseen: copy what an earlier one wrote to."""
+        for tensor in earlier.written():
+            self.before_write(tensor)
+
+    def written(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._overwritten]
+
     def restore(self) -> None:
         for tensor, saved in reversed(self._overwritten):
             tensors.overwrite(tensor, saved)
@@ -148,10 +156,8 @@ def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
             weight.grad = None
         for group in (group for optimizer in training.optimizers for group in optimizer.param_groups):
             stack.callback(group.update, group.copy())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # Nodes are numbered per thread.
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        stack.enter_context(torch.enable_grad())
         yield module_contents
 
 

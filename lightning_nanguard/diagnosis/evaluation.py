@@ -1,0 +1,78 @@
+"""Explains a fault of a validation, test or predict step. The ranks need not be in step there, so each does its own."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import Cause, is_same
+from lightning_nanguard.diagnosis import differences, findings
+from lightning_nanguard.diagnosis.investigation import Investigation
+from lightning_nanguard.diagnosis.repeats import Repeats
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
+from lightning_nanguard.diagnosis.trace.errors import tie
+from lightning_nanguard.runtime.loop import Loop, StepRunner
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+
+class EvaluationDiagnoser:
+    def __init__(self, config: Config, loop: Loop, runner: StepRunner, history: RunHistory) -> None:
+        self._config, self._loop, self._runner = config, loop, runner
+        self._causes = [incident.cause for incident in history.incidents if incident.stage == runner.stage]
+        self._repeats = Repeats(self._find)
+
+    def _find(self, cause: Cause) -> Cause | None:
+        return next((known for known in self._causes if is_same(known, cause)), None)
+
+    def _deadline(self) -> Deadline:
+        return Deadline(time.monotonic() + self._config.diagnosis_timeout, self._loop.signals)
+
+    def explain(self, bad: Sequence[str], fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
+        """`bad` names the step's results that are not finite, and `fields` those of its batch."""
+        symptom = (tuple(bad), tuple(fields))
+        if (cause := self._repeats.presume(symptom)) is None:
+            with self._loop.signals.held():
+                cause = self._replay(f"{bad[0]} is not finite", fields, Replayer(self._runner, 1), micro_batch)
+            if self._find(cause) is None:
+                self._causes.append(cause)
+            self._repeats.note(symptom, cause)
+        return cause
+
+    def explain_error(self, error: Exception, micro_batch: MicroBatch) -> Cause | None:
+        """`None` unless a non-finite value caused it."""
+        if self._config.diagnose and not self._runner.sharded:
+            with self._loop.signals.held(), suppress(Exception, Interruption):
+                if tie(replayer := Replayer(self._runner, 1), micro_batch, error, self._deadline()) is not None:
+                    return self._replay("a non-finite value made the step raise", (), replayer, micro_batch)
+        return None
+
+    def _replay(self, what: str, fields: Sequence[str], replayer: Replayer, micro_batch: MicroBatch) -> Cause:
+        ranks, deadline = self._loop.ranks, self._deadline()
+        if not self._config.diagnose:
+            why = "`diagnose=False`, so the step was not replayed"
+        elif self._runner.sharded:
+            why = "with sharded weights only training steps are replayed"
+        else:
+            try:
+                answer = Investigation(replayer, micro_batch, deadline, ranks.rank).run("", self._find, ranks.size > 1)
+            except (Exception, Interruption) as error:
+                why = f"the replay did not finish: {reason(error)}"
+            else:
+                if answer.value is not None:
+                    return answer.value
+                is_new = self._find(Cause(phase="unknown")) is None
+                why = answer.obstacle or differences.explain(replayer, [micro_batch], deadline if is_new else None)
+        return findings.unknown(what, why, [findings.bad_batch(fields)], ranks.rank)
+
+    def explain_aggregate(self, name: str) -> Cause:
+        why = "no step returned or logged a non-finite value, so there is no batch to replay"
+        advice = (
+            "Look for a mean or a metric over no samples. If the value is made of results that the steps only keep,"
+            " return those from the step, and the guard will trace them."
+        )
+        return replace(
+            findings.unknown(f"the logged `{name}` is not finite at the end of the loop", why), advice=advice
+        )

@@ -1,0 +1,154 @@
+"""Ties an exception to a non-finite value: the step raises it again, and no longer does without such values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.diagnosis.replay.errors import signature
+from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
+from lightning_nanguard.diagnosis.trace import values
+from lightning_nanguard.diagnosis.trace.calls import op_name
+from lightning_nanguard.diagnosis.trace.origins import Taint
+from lightning_nanguard.diagnosis.trace.tracer import Tracer
+from lightning_nanguard.runtime import containers, internals, tensors
+from lightning_nanguard.runtime.containers import tensors_in
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+Fill = tuple[float, float]
+"""The range of the numbers that stand in for non-finite ones."""
+
+# The first suits probabilities, scales and logits, and keeps a matrix of full rank.
+_FILLS: tuple[Fill, ...] = ((0.25, 0.75), (1, 1), (0, 0))
+
+
+def _computes(op: Any) -> bool:
+    return not op.is_view and "empty" not in op_name(op)
+
+
+class ErrorTracer(Tracer):
+    """Blames an exception on the last non-finite value that the step touched, unless that is a mask."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._last: Taint | None = None
+
+    def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
+        super().prepare(module_contents, batch)
+        self._touch(tensors_in(batch))
+
+    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        if not _computes(op):
+            return super().call(op, args, kwargs, named, written)
+        self._touch([tensor for tensor in tensors_in(named) if not any(tensor is each for each in written)])
+        result = super().call(op, args, kwargs, named, written)
+        self._touch(tensors_in(result))
+        return result
+
+    def _touch(self, candidates: list[Tensor]) -> None:
+        blamed = self.culprit
+        for tensor in candidates:
+            if values.contents(tensor).kinds:
+                self.blame({"": tensor})
+                if self.culprit is not None and not self.culprit.is_deliberate:
+                    self._last = self.culprit
+        self.culprit = blamed
+
+    def blame_error(self) -> None:
+        self.culprit = self._last
+
+
+def _cleaned(tensor: Tensor, fill: Fill) -> Tensor:
+    if not tensors.is_plain(tensor) or not values.contents(tensor).kinds:
+        return tensor
+    numbers = torch.empty(tensor.shape, device="cpu").uniform_(*fill, generator=torch.Generator().manual_seed(0))
+    return torch.where(tensor.isfinite(), tensor, numbers.to(tensor))
+
+
+def _call_cleanly(fill: Fill, op: Any, args: Any, kwargs: Any) -> Any:
+    """Call an op so that neither what it reads nor what it gives is non-finite."""
+    if "c10d" in op.namespace or not _computes(op):
+        return op(*args, **kwargs)
+    if not any(writes for _, writes in internals.argument_schema(op)):
+        args, kwargs = containers.map_tensors((args, kwargs), lambda tensor: _cleaned(tensor, fill))
+    result = op(*args, **kwargs)
+    _clean_in_place(result, fill)
+    return result
+
+
+def _clean_in_place(holder: Any, fill: Fill) -> None:
+    for tensor in tensors_in(holder):
+        if (clean := _cleaned(tensor, fill)) is not tensor:
+            tensors.overwrite(tensor, clean)
+
+
+class _CleanReplay(ReplayMode):
+    def __init__(self, deadline: Deadline, fill: Fill) -> None:
+        super().__init__(deadline)
+        self._fill = fill
+
+    def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
+        super().prepare(module_contents, batch)
+        _clean_in_place(batch, self._fill)
+
+    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        return _call_cleanly(self._fill, op, args, kwargs)
+
+
+class WithoutNonFinite(internals.TorchDispatchMode):
+    """Gets a real step past its check, so that it makes the collectives that the other ranks are waiting in."""
+
+    def __init__(self, fill: Fill) -> None:
+        super().__init__()
+        self._fill = fill
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return _call_cleanly(self._fill, op, args, kwargs or {})
+
+
+@dataclass(frozen=True)
+class Tie:
+    """What the replays showed about a step that raised."""
+
+    fill: Fill
+    """With this in place of the non-finite values, it did not."""
+    output: Any
+    """What it returned then."""
+    has_communicated: bool
+    """Whether it raised after a backward pass or a synchronized `log`."""
+
+
+def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline: Deadline) -> Tie | None:
+    """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or micro_batch.why_not_replayable():
+        return None
+    this, whole = signature(error), Variation(until_error=True)
+    was_known = this in replayer.errors
+    replayer.errors.add(this)
+    found = None
+    try:
+        result = replayer.run(micro_batch, tracer := ErrorTracer(replayer.model, deadline), whole)
+        if result.failure is not None and tracer.culprit is not None:
+            found = _find_cure(replayer, micro_batch, deadline, result.has_communicated)
+    except Exception:
+        pass  # The replay went another way than the step.
+    finally:
+        if found is None and not was_known:
+            replayer.errors.remove(this)
+    return found
+
+
+def _find_cure(replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, has_communicated: bool) -> Tie | None:
+    for fill in _FILLS:
+        try:
+            result = replayer.run(micro_batch, _CleanReplay(deadline, fill), Variation(until_error=True))
+        except NeedsCollective:  # It got further than the step did.
+            return Tie(fill, None, has_communicated)
+        except Exception:
+            continue
+        if result.failure is None:
+            return Tie(fill, result.output, has_communicated)
+    return None

@@ -1,0 +1,90 @@
+"""Reads the tensors of a checkpoint without the code that wrote it."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.core import files, wording
+from lightning_nanguard.runtime import tensors
+
+# Their scalars are best-so-far scores, which start at Inf, and logged values.
+_BOOKKEEPING = ("callbacks", "loops", "lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters")
+
+
+class _Inert:
+    """Stands in for any class or function that the file names, and only keeps what it is given."""
+
+    def __init__(self, *args: Any) -> None:
+        self.contents: Any = args
+
+    def __setstate__(self, state: Any) -> None:
+        self.contents = state
+
+
+def _stand_in(name: str) -> type:
+    """The safe loader adds items only to plain dicts and lists, so their kin become those."""
+    last = name.rpartition(".")[2].lower()
+    plain = (
+        OrderedDict if "dict" in last and "config" not in last else list if last.endswith(("list", "deque")) else None
+    )
+    return type("Inert", (_Inert,), {} if plain is None else {"__new__": lambda *args: plain()})
+
+
+def _load(path: str) -> Any:
+    with files.opened(path, "rb") as file:
+        is_zip = file.read(2) == b"PK"
+        file.seek(0)
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
+        file.seek(0)
+        maps = is_zip and os.path.isfile(path)  # Then it need not fit in memory.
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in foreign]):
+            return torch.load(path if maps else file, map_location="cpu", weights_only=True, mmap=maps)
+
+
+def _walk(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple | _Inert) and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, _Inert):
+            yield from _walk(vars(value).get("contents"), path, seen)
+        else:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _walk(item, (*path, key), seen)
+
+
+def check(path: str) -> tuple[int, list[str]]:
+    """How many floating-point tensors a file holds, and a line about each that is not finite."""
+    if os.path.isdir(path):
+        raise ValueError(f"{path} is a folder. Name a checkpoint file; a sharded one has to be consolidated first.")
+    try:
+        found = list(_walk(_load(path), (), set()))
+    except FileNotFoundError:
+        raise ValueError(f"{path} does not exist") from None
+    except Exception as error:
+        detail = str(error).partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise ValueError(
+            f"{path} is cut short, was not written by `torch.save`, or cannot be read without running its code"
+            f" ({detail or type(error).__name__})"
+        ) from None
+    named = {
+        "/".join(map(str, keys)) or "the tensor": tensor
+        for keys, tensor in found
+        if tensors.is_float(tensor) and (tensor.dim() or not keys or keys[0] not in _BOOKKEEPING)
+    }
+    if not named:
+        raise ValueError(f"{path} holds no floating-point tensors")
+    return len(named), [f"{name}: {_describe(named[name])}" for name in tensors.find_nonfinite(named)]
+
+
+def _describe(tensor: Tensor) -> str:
+    numbers = tensors.values(tensor)
+    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    counts = {word: sum(int(test(chunk).sum()) for chunk in tensors.chunks(numbers)) for word, test in tests.items()}
+    found = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    hint = " (a mask, perhaps)" if not counts["NaN"] and not counts["inf"] else ""
+    return f"{found} among {wording.count(numbers.numel(), 'value')}{hint}"
