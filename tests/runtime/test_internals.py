@@ -61,6 +61,7 @@ def test_a_node_is_numbered_before_its_op_is_dispatched_and_is_known_in_backward
     assert seen == [internals.node_number(result.grad_fn)] * 2
     assert internals.custom_function_name(result.grad_fn) is None
     assert internals.argument_schema(torch.ops.aten.add_.Tensor)[:2] == [("self", True), ("other", False)]
+    assert {"log1p", "_softmax", "add_"} <= internals.aten_op_names()
 
 
 def test_a_custom_function_is_known_by_its_node():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
-from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime import higher_order_internals, internals
 from lightning_nanguard.runtime.containers import tensors_in
 from lightning_nanguard.runtime.signals import Signals
 
@@ -76,6 +76,8 @@ def is_collective(op: Any) -> bool:
 class ReplayMode(internals.TorchDispatchMode):
     """Stops at the deadline and ahead of any collective, unless a `vote` lets that one through."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, deadline: Deadline, vote: Vote | None = None) -> None:
         super().__init__()
         self.deadline = deadline
@@ -90,12 +92,15 @@ class ReplayMode(internals.TorchDispatchMode):
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # It comes back as ops on plain tensors.
         self.deadline.check()
+        kwargs = kwargs or {}
+        if higher_order_internals.is_higher_order(op):
+            named = {f"argument {position}": value for position, value in enumerate(args)} | kwargs
+            return self.call(higher_order_internals.Opaque(op), args, kwargs, named, [])
         if is_collective(op):
             if self._vote is None:
                 raise NeedsCollective
             if not self._vote():
                 raise PeerStopped
-        kwargs = kwargs or {}
         named = dict(zip((name for name, _ in _schema(op)), args, strict=False)) | kwargs
         written = [tensor for name, writes in _schema(op) if writes for tensor in tensors_in(named.get(name))]
         if self.module_contents is not None:

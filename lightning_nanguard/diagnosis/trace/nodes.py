@@ -1,6 +1,7 @@
 """Leads from an autograd node back to the forward call that made it."""
 
 import bisect
+import functools
 import re
 from dataclasses import replace
 from typing import Any
@@ -32,9 +33,20 @@ class Nodes:
         index = bisect.bisect_left(self._numbers, internals.node_number(node)) - is_late
         op, site = self._calls[min(max(index, 0), len(self._calls) - 1)]
         if (function := internals.custom_function_name(node)) is not None:
+            if function.startswith("GeneratedBackwardFor"):  # An op from `torch.library`.
+                return op, site
             line = site.function_line or site.line
             return function, replace(site, line=line, user_line=line if site.user_line == site.line else site.user_line)
-        if not is_late:
-            camel = re.sub(r"^.*::|Backward\d*$", "", node.name())
-            op = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", camel).lower()
-        return op, site
+        if node.name().endswith("AccumulateGrad"):  # No op made it.
+            return "accumulate_grad", site
+        return (op if is_late else op_of_node(node.name()) or op), site
+
+
+@functools.cache
+def _ops_by_letters() -> dict[str, str]:
+    return {name.replace("_", "").lower(): name.strip("_") for name in sorted(internals.aten_op_names())}
+
+
+def op_of_node(name: str) -> str | None:
+    """`log1p` for `Log1PBackward0`. The capitals do not show where the op's name has its underscores."""
+    return _ops_by_letters().get(re.sub(r"^.*::|Backward(Autograd[A-Za-z]+|s)?\d*$", "", name).lower())
