@@ -1,5 +1,6 @@
 """Reads the tensors of a checkpoint without the code that wrote it."""
 
+import math
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -18,8 +19,12 @@ _BOOKKEEPING = ("callbacks", "loops", "lr_schedulers", "hyper_parameters", "data
 class _Inert:
     """Stands in for any class or function that the file names, and only keeps what it is given."""
 
-    def __init__(self, *args: Any) -> None:
-        self.contents: Any = args
+    contents: Any
+
+    def __new__(cls, *args: Any) -> "_Inert":
+        self = super().__new__(cls)
+        self.contents = args
+        return self
 
     def __setstate__(self, state: Any) -> None:
         self.contents = state
@@ -48,10 +53,12 @@ def _load(path: str) -> Any:
 def _walk(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
+    elif isinstance(value, float) and "param_groups" in path and math.isnan(value):
+        yield path, torch.tensor(value)
     elif isinstance(value, dict | list | tuple | _Inert) and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, _Inert):
-            yield from _walk(vars(value).get("contents"), path, seen)
+            yield from _walk(value.contents, path, seen)
         else:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from _walk(item, (*path, key), seen)

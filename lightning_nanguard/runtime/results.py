@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -12,14 +13,28 @@ from lightning_nanguard.runtime import containers, internals, tensors
 
 
 def of_output(output: Any, batch: Any) -> dict[str, Tensor]:
-    """Fields of the batch that are only handed on, such as labels with gaps, are no results."""
-    given = set(map(_memory, containers.tensors_in(batch))) - {None}
-    named = containers.named_tensors(output, "output")
-    return {f"`{name}`": tensor for name, tensor in named.items() if _memory(tensor) not in given}
+    """`batch` is as the step got it. Its fields that are only handed on, such as labels with gaps, are no results."""
+    with internals.unseen_by_modes():
+        given = set(map(_memory, containers.tensors_in(batch))) - {None}
+        found = {path: _as_tensor(leaf) for path, leaf in containers.leaves(output)}
+        return {
+            f"`{containers.expression(output, path, 'output')}`": tensor
+            for path, tensor in found.items()
+            if tensor is not None and _memory(tensor) not in given
+        }
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, np.ndarray) and value.dtype in (np.float16, np.float32, np.float64):
+        return torch.from_numpy(np.require(value, requirements="CW"))
+    numbers = value if isinstance(value, list | tuple) else [value]
+    if numbers and all(isinstance(number, float | np.floating) for number in numbers):
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    return value if isinstance(value, Tensor) else None
 
 
 def _memory(tensor: Tensor) -> int | None:
-    return internals.storage_id(tensor) if tensors.is_plain(tensor) else None
+    return tensor.untyped_storage().data_ptr() if tensors.is_plain(tensor) else None
 
 
 def of_logged(name: str, value: Any) -> dict[str, Tensor]:
@@ -30,8 +45,8 @@ def of_logged(name: str, value: Any) -> dict[str, Tensor]:
             for key, state in states.items()
             if tensors.is_plain(state)
         }
-    value = torch.tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, float) else value
-    return {f"the logged `{name}`": value} if isinstance(value, Tensor) else {}
+    with internals.unseen_by_modes():
+        return {} if (tensor := _as_tensor(value)) is None else {f"the logged `{name}`": tensor}
 
 
 def find_bad(results: Mapping[str, Tensor]) -> list[str]:

@@ -17,3 +17,9 @@ def signature(error: BaseException) -> Signature:
     return Signature(
         type(error), next((line for line in reversed(lines) if source.owner(line[0]) != "framework"), None)
     )
+
+
+def came_from_compiled_code(error: BaseException) -> bool:
+    """Then it has another line in eager mode, and an `assert` has another type."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(mark in file for file in files for mark in ("inductor", "_functorch", "<eval_with_key"))

@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -44,7 +46,10 @@ class ModuleContents:
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.has_iterator = False
+        """What a replay draws from one is lost to the run."""
         self._containers: dict[int, tuple[Any, Any]] = {}
+        self._generators: list[Callable[[], None]] = []
         for prefix, module in state.named_modules(model):
             if not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
                 self._keep_attributes(module, prefix, _DEPTH)
@@ -54,6 +59,7 @@ class ModuleContents:
                 self._by_storage.setdefault(storage, []).append(tensor)
         self._weights = {id(weight): name for name, weight in model.named_parameters()}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._data = [(tensor, tensor.data) for tensor in self.tensors.values() if tensors.is_plain(tensor)]
 
     def _keep_attributes(self, owner: object, prefix: str, depth: int) -> None:
         attributes = vars(owner)
@@ -76,6 +82,14 @@ class ModuleContents:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= _ARRAY_BYTES:
                 self._containers[id(value)] = (value, value.copy())
+        elif isinstance(value, np.random.Generator):
+            self._generators.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, np.random.RandomState):
+            self._generators.append(partial(value.set_state, value.get_state(legacy=False)))
+        elif type(value) is random.Random:
+            self._generators.append(partial(value.setstate, value.getstate()))
+        elif isinstance(value, Iterator):
+            self.has_iterator = True
         elif _is_plain_object(value) and id(vars(value)) not in self._containers:
             self._keep_attributes(value, name, depth - 1)
 
@@ -105,6 +119,11 @@ class ModuleContents:
         return [tensor for tensor, _ in self._overwritten]
 
     def restore(self) -> None:
+        for rewind in self._generators:
+            rewind()
+        for tensor, data in self._data:  # A momentum encoder is often updated by assigning to `.data`.
+            if storage_of(tensor) != storage_of(data):
+                tensor.data = data
         for tensor, saved in reversed(self._overwritten):
             tensors.overwrite(tensor, saved)
         for container, saved in self._containers.values():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nanguard.diagnosis.replay.errors import signature
+from lightning_nanguard.diagnosis.replay.errors import came_from_compiled_code, signature
 from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
@@ -23,6 +23,8 @@ Fill = tuple[float, float]
 
 # The first suits probabilities, scales and logits, and keeps a matrix of full rank.
 _FILLS: tuple[Fill, ...] = ((0.25, 0.75), (1, 1), (0, 0))
+# No number causes these, though code that only a NaN leads to may have such a bug.
+_NEVER_TIED = (AttributeError, ImportError, KeyError, NameError, TypeError, MemoryError, torch.OutOfMemoryError)
 
 
 def _computes(op: Any) -> bool:
@@ -30,7 +32,10 @@ def _computes(op: Any) -> bool:
 
 
 class ErrorTracer(Tracer):
-    """Blames an exception on the last non-finite value that the step touched, unless that is a mask."""
+    """Blames an exception on the last non-finite value that the step touched, unless it is a mask or was filtered out.
+
+    It does the same for a result that has left torch as a number or an array.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -45,8 +50,16 @@ class ErrorTracer(Tracer):
             return super().call(op, args, kwargs, named, written)
         self._touch([tensor for tensor in tensors_in(named) if not any(tensor is each for each in written)])
         result = super().call(op, args, kwargs, named, written)
+        if torch.Tag.dynamic_output_shape in op.tags and any(map(tensors.is_float, tensors_in(result))):
+            self._last = None
         self._touch(tensors_in(result))
         return result
+
+    def blame(self, bad: dict[str, Tensor]) -> str:
+        name = super().blame(bad)
+        if self.culprit is not None and self.culprit.origin.site is None and self.culprit.origin.name is None:
+            self.culprit = self._last or self.culprit
+        return name
 
     def _touch(self, candidates: list[Tensor]) -> None:
         blamed = self.culprit
@@ -123,7 +136,7 @@ class Tie:
 
 def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline: Deadline) -> Tie | None:
     """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or micro_batch.why_not_replayable():
+    if isinstance(error, _NEVER_TIED) or micro_batch.why_not_replayable():
         return None
     this, whole = signature(error), Variation(until_error=True)
     was_known = this in replayer.errors
@@ -133,8 +146,9 @@ def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline:
         result = replayer.run(micro_batch, tracer := ErrorTracer(replayer.model, deadline), whole)
         if result.failure is not None and tracer.culprit is not None:
             found = _find_cure(replayer, micro_batch, deadline, result.has_communicated)
-    except Exception:
-        pass  # The replay went another way than the step.
+    except Exception as other:
+        if came_from_compiled_code(error) and not came_from_compiled_code(other):
+            return tie(replayer, micro_batch, other, deadline)
     finally:
         if found is None and not was_known:
             replayer.errors.remove(this)
