@@ -26,7 +26,7 @@ def of_output(output: Any, batch: Any) -> dict[str, Tensor]:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, np.ndarray) and value.dtype in (np.float16, np.float32, np.float64):
-        return torch.from_numpy(np.require(value, requirements="CW"))
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
     numbers = value if isinstance(value, list | tuple) else [value]
     if numbers and all(isinstance(number, float | np.floating) for number in numbers):
         return torch.tensor(numbers, dtype=torch.float64, device="cpu")
