@@ -1,15 +1,20 @@
 """Measuring a step, counting it and logging it: all that the monitors do, and part of what the guard does."""
 
+import math
 import uuid
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.core.health_tracker import HealthTracker
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.policy import Policy
-from lightning_nanguard.core.trouble import Reading, Verdict
+from lightning_nanguard.core.trouble import NonFiniteState, Reading, Verdict
 from lightning_nanguard.measure.buffers import BufferCheck
 from lightning_nanguard.measure.meter import Meter, as_scalar
+from lightning_nanguard.measure.state_check import StateCheck
 from lightning_nanguard.reporting.notices import Notices
 from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
@@ -42,12 +47,19 @@ class StepMonitor:
         self._scalars = Scalars(loop.loggers, history, scale, gradients)
         self._last: Reading | None = None
         self._logged_weights: object = None
+        self._tracker = HealthTracker(history.health)
+        self._error: BaseException | None = None
 
         self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
         if timeline and loop.loggers.has_tensorboard:
             self.timeline = Timeline(Records(loop.loggers, self.fit_id, history.lineage, self.step_number))
         history.lineage.append(self.fit_id)
+
+        self._state_check = None  # A guard makes its own checks, and calls `note_state`.
+        if timeline and policy is None:
+            self._state_check = StateCheck(loop.state, loop.ranks, loop.console)
+            self._check_state(alone=True)  # It learns which Infs are masks.
 
     # Measure
 
@@ -90,8 +102,35 @@ class StepMonitor:
     def count(self, reading: Reading, skipped: bool) -> None:
         self.step_number = self._loop.step_number
         self._history.count(reading.verdict, skipped)
+        is_spike = self._tracker.add(self.step_number, reading.verdict, skipped, reading.loss)
+        if self._state_check is not None:
+            self._watch_without_guard(reading, is_spike)
         if reading.verdict is Verdict.OVERFLOW and self._explains_overflows:
             self.notices.overflow(self.step_number, reading)
+
+    def _watch_without_guard(self, reading: Reading, is_spike: bool) -> None:
+        if is_spike and self.timeline:
+            self.timeline.mark(self.step_number, events.SPIKE)
+        if reading.weight_squares is not None:
+            squares = zip(self.meter.weights, reading.weight_squares, strict=False)
+            self._history.health.note_state(self.step_number, tuple(name for name, s in squares if math.isnan(s)))
+
+    def _check_state(self, alone: bool) -> None:
+        if (check := self._state_check) is not None:
+            with self._loop.console.attempt("check the weights"):
+                self.note_state(check.find_local() if alone else check.find())
+
+    def note_state(self, state: NonFiniteState | None) -> None:
+        """Take note of what a check of the training state has found."""
+        self._history.health.note_state(self.step_number, state.names if state else ())
+        if state is not None:
+            self.meter.weight_norms.due_at = 0  # So that the tab shows the weights' return.
+            if self.timeline:
+                self._follow_parameters()
+                self.timeline.add_nonfinite_weights(self.step_number, state.weights)
+
+    def note_error(self, error: BaseException) -> None:
+        self._error = error
 
     # Log
 
@@ -104,8 +143,7 @@ class StepMonitor:
 
     def _log(self, reading: Reading) -> None:
         number, last, self._last = self.step_number, self._last, reading
-        if self.meter.weights is not self._logged_weights:
-            self._set_parameters()
+        self._follow_parameters()
         every = self._loop.log_every_n_steps
         unusual = reading.verdict > Verdict.HEALTHY or reading.scale != (last and last.scale)
         if every and (unusual or (number + 1) % every == 0):
@@ -115,7 +153,9 @@ class StepMonitor:
             if self.timeline.is_due(number):
                 self.flush()
 
-    def _set_parameters(self) -> None:
+    def _follow_parameters(self) -> None:
+        if self.meter.weights is self._logged_weights:
+            return
         if self._logged_weights is not None:
             self.flush()
         self._logged_weights = weights = self.meter.weights
@@ -128,6 +168,12 @@ class StepMonitor:
             self._scalars.write(self.step_number, self._last, self._policy.lr_factor if self._policy else None)
 
     def flush(self, status: str = "running") -> None:
+        if status != "running":
+            self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
+            history, error = self._history, self._error
+            if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
+                status = "interrupted"  # Lightning turns SIGTERM into such an exit.
             with self._loop.console.attempt("write the NanGuard tab's data"):
-                self.timeline.flush(status=status, totals=vars(self._history.stats))
+                summary = wording.error_summary(error) if error and status == "failed" else ""
+                self.timeline.flush(status=status, totals=history.totals, health=history.health, error=summary)

@@ -1,6 +1,8 @@
-"""Sends scalars to every logger, and TensorBoard's extras to those that are TensorBoard."""
+"""Sends scalars to every logger, reports to those that can show text, and the tab's records to TensorBoard."""
 
+import html
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
-from lightning_nanguard.core import tags
+from lightning_nanguard.core import tags, wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.integration import internals
 from lightning_nanguard.runtime.internals import is_a
@@ -19,8 +21,8 @@ class LightningLoggers:
 
     def __init__(self, trainer: Trainer, console: Console) -> None:
         self._console = console
-        self._all = list(trainer.loggers) if trainer.is_global_zero else []
-        self._boards: list[Any] = [logger for logger in self._all if is_a(logger, "TensorBoardLogger")]
+        self._all: list[Any] = list(trainer.loggers) if trainer.is_global_zero else []
+        self._boards = [logger for logger in self._all if is_a(logger, "TensorBoardLogger")]
         self.has_tensorboard = bool(self._boards)
 
     def __bool__(self) -> bool:
@@ -40,16 +42,24 @@ class LightningLoggers:
                 else:
                     logger.log_metrics({**common, **tensorboard_only}, step)
 
-    def text(self, tag: str, markdown: str, step: int) -> None:
-        for logger in self._boards:
+    def text(self, tag: str, text: str, step: int) -> None:
+        for logger in self._all:
             with self._console.attempt(f"log to {type(logger).__name__}"):
-                logger.experiment.add_text(tag, markdown, step)
+                if logger in self._boards:
+                    logger.experiment.add_text(tag, wording.fenced(text), step)
+                elif is_a(logger, "WandbLogger"):
+                    page = import_module("wandb").Html(f"<pre>{html.escape(text)}</pre>")
+                    logger.log_metrics({tag: page}, step)
+                elif is_a(logger, "MLFlowLogger"):
+                    logger.experiment.log_text(logger.run_id, text, f"{tag}.txt")
 
-    def record(self, tag: str, data: bytes, step: int) -> None:
-        """Write one record for the NanGuard tab, and flush it so that a live run shows."""
+    def records(self, by_tag: Mapping[str, bytes], step: int) -> None:
+        """Write records for the NanGuard tab, and flush them so that a live run shows."""
         metadata = SummaryMetadata(data_class="DATA_CLASS_TENSOR", plugin_data={"plugin_name": tags.PLUGIN})
-        value = Summary.Value(tag=tag, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[data]))
+        summary = Summary()
+        for tag, data in by_tag.items():
+            summary.value.add(tag=tag, metadata=metadata, tensor=TensorProto(dtype=DT_STRING, string_val=[data]))
         for logger in self._boards:
             with self._console.attempt(f"log to {type(logger).__name__}"):
-                internals.add_summary(logger, Summary(value=[value]), step)
+                internals.add_summary(logger, summary, step)
                 logger.experiment.flush()

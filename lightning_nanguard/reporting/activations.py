@@ -17,7 +17,8 @@ def _cells(peak: float, nonfinite: float, underflow: float, headroom: float) -> 
     if math.isnan(peak):
         return ["-"] * len(_HEADINGS)
     shares = [f"{100 * share:.3g}%" for share in (nonfinite, underflow)]
-    return [wording.number(peak), *shares, "-" if math.isinf(headroom) else f"{wording.number(headroom)}x"]
+    largest = "not finite" if nonfinite == 1 else wording.number(peak)
+    return [largest, *shares, "-" if math.isinf(headroom) else f"{wording.number(headroom)}x"]
 
 
 def table(sample: LayerValues) -> str:

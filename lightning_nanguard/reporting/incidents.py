@@ -1,4 +1,4 @@
-"""Folds faults into incidents, and tells the console, TensorBoard and the disk about them."""
+"""Folds faults into incidents, and tells the console, the loggers and the disk about them."""
 
 import logging
 import uuid
@@ -13,7 +13,6 @@ from lightning_nanguard.reporting.timeline import Timeline
 from lightning_nanguard.runtime.loop import Loop
 
 _FULL_REPORTS = 10
-_MARKS = {"rollback": events.ROLLBACK, "halt": events.HALT}
 
 
 class Incidents:
@@ -54,11 +53,19 @@ class Incidents:
         if is_news:
             with self._console.attempt("run `on_incident`"):
                 self._notify(incident)
-        if self._timeline and action in _MARKS:
-            self._timeline.mark(step, _MARKS[action])
+        self._mark(incident, action, step)
         return incident
 
+    def _mark(self, incident: Incident, action: Action, step: int) -> None:
+        health = self._history.health
+        health.note_first_trouble(step, finding_of(incident.cause).headline)
+        if action in ("rollback", "halt"):
+            health.note_restore(step)
+        if self._timeline:
+            self._timeline.add_event(incident, step, action)
+
     def mark_spike(self, step: int) -> None:
+        self._history.health.note_spike(step)
         if self._timeline:
             self._timeline.mark(step, events.SPIKE)
 
@@ -106,8 +113,6 @@ class Incidents:
         elif str(incident.count).rstrip("0") == "1":
             self._say(incident, f"NanGuard: {incident.count:,} times so far: {finding_of(incident.cause).headline}")
         else:
-            if self._timeline:
-                self._timeline.add_incident(incident)
             return False
         self.save(step)
         return news
@@ -117,12 +122,12 @@ class Incidents:
             self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident, step: int) -> None:
-        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.fenced(str(incident)), step)
+        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.printable(str(incident)), step)
         if self._timeline:
             self._timeline.add_incident(incident)
 
     def save(self, step: int) -> None:
-        """Bring the counts and actions that have changed to the disk and to TensorBoard."""
+        """Bring the counts and actions that have changed to the disk and to the loggers."""
         for incident in self._unsaved.values():
             self._show(incident, step)
             if self._ranks.rank == 0 and incident.path is not None:

@@ -8,12 +8,13 @@ import torch
 
 from lightning_nanguard.core import tags
 from lightning_nanguard.core.history import RECENT_STEPS, RunHistory
-from lightning_nanguard.core.trouble import Reading
+from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.rates import RecentRate
 from lightning_nanguard.runtime.loop import Loggers
 
 _MAX_BLOCKS = 32
-_MAX_NONFINITE_TAGS = 32
+_FIRST_TAGS, _MOST_TAGS_FOR_OVERFLOWS, _MOST_TAGS = 32, 64, 96
+_TAGS_PER_STEP = 4
 
 
 def group_into_blocks(names: Sequence[str]) -> list[str]:
@@ -83,9 +84,23 @@ class Scalars:
         }
         return totals if lr_factor is None else totals | {"rollbacks": history.rollbacks, "lr_factor": lr_factor}
 
+    def _add_tags(self, reading: Reading) -> None:
+        """NaN spreads backwards, so the last bad gradients are those nearest to its source. Tags are kept for them."""
+        known, names = self._history.nonfinite_tags, list(reversed(reading.gradients))
+
+        def add(wanted: list[str], limit: int) -> None:
+            known.extend([name for name in wanted if name not in known][: max(0, limit - len(known))])
+
+        if reading.verdict is not Verdict.OVERFLOW:
+            add(names[:_FIRST_TAGS], _FIRST_TAGS)
+            add(names[:_TAGS_PER_STEP], _MOST_TAGS)
+        elif self._history.applied:  # Before that, the scale is still coming down from its start.
+            add(names[:_TAGS_PER_STEP], _MOST_TAGS_FOR_OVERFLOWS)
+
     def _per_parameter(self, reading: Reading) -> dict[str, float]:
+        if reading.gradients:
+            self._add_tags(reading)
         known = self._history.nonfinite_tags
-        known += [name for name in reading.gradients if name not in known][: _MAX_NONFINITE_TAGS - len(known)]
         values = {tags.NONFINITE + name: reading.gradients.get(name, 0.0) for name in known}
         if len(reading.squares) == len(self._block_numbers):
             norms = np.sqrt(np.bincount(self._block_numbers, reading.squares)) / reading.unit

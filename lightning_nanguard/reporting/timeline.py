@@ -1,36 +1,35 @@
 """Gathers every step's loss, scale and marks, and a heat map of the parameters, into records for the tab."""
 
-import bisect
-import itertools
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.core.records import Incident, finding_of
+from lightning_nanguard.core.health import Health
+from lightning_nanguard.core.records import Action, Incident, finding_of
 from lightning_nanguard.core.trouble import Reading, Verdict
+from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
 from lightning_nanguard.runtime.loop import Loggers
 
 _FLUSH_SECONDS = 15
 _LONGEST_WAIT_SECONDS = 120
 _FLUSH_STEPS = 4096
-_COLUMNS_PER_WIDTH = 256
-_WIDEST_COLUMN = 128
-_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT, Verdict.HARMLESS: events.FAULT}
-
-
-def column_width(steps_so_far: int) -> int:
-    """A heat map column holds one step at first, and the largest of ever more as the run grows."""
-    return min(_WIDEST_COLUMN, 1 << (steps_so_far // _COLUMNS_PER_WIDTH).bit_length())
+_URGENT_WRITES = 100
+_SECONDS_PER_URGENT_WRITE = 5
+_SAMPLES_SHOWN = 10
+_STEP_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT, Verdict.HARMLESS: events.FAULT}
+_ACTION_MARKS = {"rollback": events.ROLLBACK, "halt": events.HALT}
 
 
 class Records:
     """Numbers the records of one writer in one fit. `lineage` holds the ids of the fits that this one resumes."""
 
     def __init__(self, loggers: Loggers, fit_id: str, lineage: Sequence[str], first_step: int) -> None:
-        self._loggers = loggers
+        self._loggers, self._fit_id = loggers, fit_id
         self._header = {"fit": fit_id, "lineage": list(lineage), "first_step": first_step, "started": time.time()}
         self._count = 0
 
@@ -38,107 +37,116 @@ class Records:
         """A run that resumes within an epoch moves its step on just before the first batch."""
         self._header["first_step"] = step
 
-    def write(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        data = events.encode(events.Record(self._header | header | {"number": self._count}, arrays))
+    def write(
+        self, header: dict[str, Any], arrays: dict[str, np.ndarray], summary: dict[str, Any] | None = None
+    ) -> None:
+        common = self._header | {"number": self._count}
+        records = {events.tag(self._fit_id, self._count): events.Record(common | header, arrays)}
+        if summary is not None:
+            records[events.summary_tag(self._fit_id)] = events.Record(common | summary, {})
         # The record's number serves as its step, because TensorBoard drops values whose step does not rise.
-        self._loggers.record(events.tag(str(self._header["fit"]), self._count), data, self._count)
+        self._loggers.records({tag: events.encode(record) for tag, record in records.items()}, self._count)
         self._count += 1
 
 
 class Timeline:
-    """A step only joins a list. The arithmetic is done for many at once, which costs far less."""
+    """Says when a record is due, and writes it.
+
+    Trouble is urgent, since the process may not outlive it. So that a run full of faults does not write a record for
+    each, urgent writes draw on an allowance, which grows back with time.
+    """
 
     def __init__(self, records: Records) -> None:
         self._records = records
         self._header: dict[str, Any] = {}
+        self._columns = Columns([])
         self._incidents: dict[str, Incident] = {}
-        self._places: dict[str, int] = {}
-        self._waiting: list[tuple[int, Reading]] = []
+        self._events: dict[str, list[tuple[int, Action]]] = defaultdict(list)
         self._marks: list[tuple[int, int]] = []
-        self._parts: list[dict[str, np.ndarray]] = []
         self._unwritten = 0
-        self._begun = False
-        self._flush_at = time.monotonic() + 1
+        self._begun = self._urgent = False
+        self._allowance = float(_URGENT_WRITES)
+        self._written_at, self._longest_gap = time.monotonic(), 0.0
+        self._flush_at = self._written_at + 1
 
     def set_parameters(self, names: Sequence[str]) -> None:
         """Flush first, if there were others."""
-        self._places = {name: place for place, name in enumerate(names)}
+        self._columns = Columns(names)
         self._header["parameters"] = list(names)
 
     def add(self, step: int, reading: Reading) -> None:
         if not self._begun:
             self._begun = True
             self._records.begin_at(step)
-        self._waiting.append((step, reading))
+        self._columns.add(step, reading)
         self._unwritten += 1
-        if (step + 1) % _WIDEST_COLUMN == 0:
-            self._condense()
+        if reading.verdict > Verdict.HEALTHY:
+            self.mark(step, _STEP_MARKS[reading.verdict])
+        if (step + 1) % WIDEST_COLUMN == 0:
+            self._columns.condense()
+
+    def add_nonfinite_weights(self, step: int, names: Sequence[str]) -> None:
+        self._columns.add_nonfinite_weights(step, names)
 
     def mark(self, step: int, marks: int) -> None:
         self._marks.append((step, marks))
+        self._urgent |= marks != events.OVERFLOW
 
     def add_incident(self, incident: Incident) -> None:
+        """Have the next record hold an incident as it is then."""
         self._incidents[incident._id] = incident
+        self._urgent = True
+
+    def add_event(self, incident: Incident, step: int, action: Action) -> None:
+        """Note that an incident began or recurred at `step`, and what was done about it."""
+        self.add_incident(incident)
+        self._events[incident._id].append((step, action))
+        if action in _ACTION_MARKS:
+            self.mark(step, _ACTION_MARKS[action])
 
     def is_due(self, step: int) -> bool:
         """Cutting a column short adds one, so the clock waits for its end, or for a while."""
-        if self._unwritten >= _FLUSH_STEPS:
+        now = time.monotonic()
+        if self._unwritten >= _FLUSH_STEPS or (self._urgent and self._allowance_at(now) >= 1):
             return True
-        late = time.monotonic() - self._flush_at
+        late = now - self._flush_at
         return late >= 0 and ((step + 1) % column_width(step) == 0 or late > _LONGEST_WAIT_SECONDS)
 
-    def _condense(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        steps, readings = [step for step, _ in waiting], [reading for _, reading in waiting]
-        self._marks += [(step, _MARKS[reading.verdict]) for step, reading in waiting if reading.verdict in _MARKS]
-        starts = [index for index, step in enumerate(steps) if index == 0 or step % column_width(step) == 0]
-        spans = list(itertools.pairwise([*starts, len(steps)]))
-        norms = np.sqrt(self._matrix([reading.squares for reading in readings]))
-        norms /= np.array([reading.unit for reading in readings])[:, None]
-        nonfinite = np.full_like(norms, np.nan)
-        for row, reading in enumerate(readings):
-            if reading.gradients:
-                places = [self._places[name] for name in reading.gradients]
-                norms[row, places], nonfinite[row, places] = np.nan, list(reading.gradients.values())
-        # Of the weights, a column keeps the last measurement.
-        weighed = {
-            bisect.bisect(starts, row): (step, reading.weight_squares)
-            for row, (step, reading) in enumerate(waiting)
-            if reading.weight_squares is not None
-        }.values()
-        with np.errstate(over="ignore"):
-            points = np.array([(reading.loss, reading.scale or np.nan) for reading in readings], np.float32)
-        part: dict[str, np.ndarray] = {
-            "steps": np.array(steps, np.int64),
-            "loss_and_scale": points.reshape(-1, 2),
-            "columns": np.array([(steps[start], steps[stop - 1]) for start, stop in spans], np.int64).reshape(-1, 2),
-            "grad_norm": events.to_codes(np.fmax.reduceat(norms, starts) if starts else norms),
-            "nonfinite": events.to_codes(np.fmax.reduceat(nonfinite, starts) if starts else nonfinite),
-            "weight_steps": np.array([step for step, _ in weighed], np.int64),
-            "weight_norm": events.to_codes(np.sqrt(self._matrix([squares for _, squares in weighed]))),
+    def _allowance_at(self, now: float) -> float:
+        return min(_URGENT_WRITES, self._allowance + (now - self._written_at) / _SECONDS_PER_URGENT_WRITE)
+
+    def flush(self, status: str, totals: Mapping[str, int], health: Health | None = None, error: str = "") -> None:
+        now = time.monotonic()
+        self._allowance = max(0, self._allowance_at(now) - self._urgent)
+        self._longest_gap = max(self._longest_gap, now - self._written_at)
+        self._written_at, self._flush_at, self._unwritten, self._urgent = now, now + _FLUSH_SECONDS, 0, False
+        arrays = self._columns.take() | {"marks": np.array(self._marks, np.int64).reshape(-1, 2)}
+        common = {"status": status, "totals": dict(totals)}
+        incidents = [_summary(each) | {"events": self._events.pop(key, [])} for key, each in self._incidents.items()]
+        header = common | self._header | {"kind": "steps", "incidents": incidents}
+        summary = {
+            "kind": "summary",
+            "health": asdict(health or Health()),
+            "error": error,
+            "trained": self._begun,
+            "longest_gap": self._longest_gap,
         }
-        self._parts.append(part)
-
-    def _matrix(self, rows: list[list[float]]) -> np.ndarray:
-        return np.array(rows, np.float64).reshape(len(rows), len(self._places))
-
-    def flush(self, **header: Any) -> None:
-        self._flush_at, self._unwritten = time.monotonic() + _FLUSH_SECONDS, 0
-        self._condense()
-        arrays = {name: np.concatenate([part[name] for part in self._parts]) for name in self._parts[0]}
-        arrays["marks"] = np.array(self._marks, np.int64).reshape(-1, 2)
-        header |= self._header | {"kind": "steps", "incidents": list(map(_summary, self._incidents.values()))}
-        self._header, self._incidents, self._marks, self._parts = {}, {}, [], []
-        self._records.write(header, arrays)
+        self._header, self._incidents, self._marks = {}, {}, []
+        self._records.write(header, arrays, common | summary)
 
 
 def _summary(incident: Incident) -> dict[str, Any]:
+    samples = getattr(incident, "samples", None) or ()
     return {
         "id": incident._id,
         "step": incident._step,
+        "global_step": incident.global_step,
+        "stage": incident.stage,
         "action": incident.action,
         "count": incident.count,
         "phase": incident.cause.phase,
+        "samples": list(samples[:_SAMPLES_SHOWN]),
+        "sample_count": len(samples),
         "title": finding_of(incident.cause).headline,
         "report": str(incident),
     }

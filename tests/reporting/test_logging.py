@@ -112,6 +112,17 @@ def test_the_number_of_tags_is_bounded():
     assert 8 <= sum(tag.startswith("nanguard_grad_norm/") for tag in scalars) <= 32
 
 
+@pytest.mark.parametrize("make_callback", [NanGuardCallback, GradientMonitor])
+@pytest.mark.parametrize("bad_batches", [{}, {15: "input"}])
+def test_overflows_and_faults_in_every_layer_leave_a_tag_for_the_one_that_goes_nan(make_callback, bad_batches):
+    model = Model()
+    model.net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)), nn.Linear(4, 1))
+    model.net[2].bias.register_hook(lambda grad: grad * math.nan if model.global_step == 18 else grad)
+    scalars = logged(model, make_batches(20, bad_batches), make_callback(), plugins=[amp(2.0**24)])
+    assert scalars["nanguard/nonfinite_parameters"][0] == 42
+    assert scalars["nanguard_nonfinite/net.2.bias"] == {18: 1, 19: 0}
+
+
 def test_blocks_are_the_layers_of_a_transformer():
     names = ["embed.weight", *(f"h.{n}.{part}.weight" for n in range(12) for part in ("attn", "mlp", "norm")), "bias"]
     assert list(dict.fromkeys(group_into_blocks(names))) == ["embed", *(f"h.{n}" for n in range(12)), "bias"]
@@ -154,14 +165,21 @@ def test_the_first_overflow_is_explained_with_its_numbers(caplog):
 
 def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog, recwarn):
     guarded(Model(), make_batches(3))
-    assert (
-        caplog.messages[-1] == "NanGuard: 3 steps, 3 applied and 0 skipped; 0 faults, 0 routine overflows, 0 rollbacks."
-    )
+    counts = "3 steps, 3 applied and 0 skipped; 0 faults, 0 routine overflows, 0 rollbacks."
+    assert caplog.messages[-1] == f"NanGuard: Healthy. {counts}"
     assert not ours(recwarn)
     guarded(Model(), make_batches(3, {1: "input"}))
     assert "2 applied and 1 skipped; 1 fault," in ours(recwarn)[-1]
     guarded(Model(), make_batches(3), plugins=[amp(2.0**40)])
     assert "No step was applied" in ours(recwarn)[-1]
+
+
+def test_the_last_line_leads_with_the_verdict_and_keeps_the_cut_of_the_learning_rate(recwarn):
+    guarded(Model(), make_batches(5), Sabotage([4]), guard={"action": "warn"})
+    assert ours(recwarn)[-1].startswith("NanGuard: In trouble since step 4: NaN or Inf in net.4.weight. 5 steps, 5 ")
+    guarded(Model(), make_batches(30), Sabotage([2, 5]))
+    assert ours(recwarn)[-1].startswith("NanGuard: Recovered; last trouble at step 6. 30 steps, 28 applied")
+    assert ours(recwarn)[-1].endswith("2 rollbacks. The learning rate was cut to as little as 0.5 of its own.")
 
 
 def test_detect_anomaly_gets_a_warning():
