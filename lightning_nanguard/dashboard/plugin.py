@@ -45,13 +45,12 @@ class NanGuardPlugin(TBPlugin):  # type: ignore[misc]
         return Respond(request, runs, "application/json")
 
     def _serve_view(self, request: Request) -> Any:
-        environ, query = request.environ, request.args
-        loaded = self._store.load(
-            plugin_util.context(environ), plugin_util.experiment_id(environ), query.get("run", "")
-        )
-        if loaded is None:
+        context, experiment = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
+        query, name = request.args, request.args.get("run", "")
+        run = next((run for run in self._store.runs(context, experiment) if run["name"] == name), None)
+        if run is None or (loaded := self._store.load(context, experiment, name)) is None:
             return Respond(request, "There is no such run.", "text/plain", code=404)
         width = min(max(query.get("width", _MOST_BUCKETS, int), 1), _MOST_BUCKETS)
         start, stop = query.get("start", type=int), query.get("stop", type=int)
-        body = view(loaded.history, start, stop, width, query.get("channel", "")) | {"notice": loaded.notice}
-        return Respond(request, body, "application/json")
+        body = view(loaded.history, start, stop, width, query.get("channel", ""))
+        return Respond(request, run | body | {"notice": loaded.notice}, "application/json")

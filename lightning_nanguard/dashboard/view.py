@@ -1,74 +1,52 @@
 """Reduces a run's history to what one screen shows. Each pixel takes the worst of its steps, so nothing is lost."""
 
 import base64
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
+from lightning_nanguard.dashboard import cards
 from lightning_nanguard.dashboard.history import Heat, History
 
-_RECENT_STEPS = 5
 _MARKS = {
     "overflow": events.OVERFLOW,
     "fault": events.FAULT,
+    "evaluation": events.EVALUATION,
     "spike": events.SPIKE,
     "rollback": events.ROLLBACK,
     "halt": events.HALT,
 }
 
 
-def verdict(history: History) -> dict[str, str]:
-    """Whether the run is healthy and, if not, since when."""
-    steps, bits = history.marks.T
-    trouble = np.unique(steps[bits != events.OVERFLOW])
-    halts, totals = steps[bits & events.HALT != 0], history.totals
-    if not totals:
-        return {"level": "good", "title": "Layer values only", "totals": "add NanGuardCallback for a verdict"}
-    if history.status == "halted":
-        level, title = "bad", f"Halted at step {halts.max(initial=history.last):,}"
-    elif totals["steps"] and totals["skipped_steps"] == totals["steps"]:
-        level, title = "bad", "No step has been applied"
-    elif not len(trouble):
-        level, title = "good", "Healthy"
-    elif history.last - trouble[-1] < _RECENT_STEPS:
-        gaps = np.flatnonzero(np.diff(trouble) > _RECENT_STEPS)
-        level, title = "bad", f"In trouble since step {trouble[gaps[-1] + 1 if len(gaps) else 0]:,}"
-    elif (bits[steps == trouble[-1]] == events.SPIKE).all():
-        level, title = "fair", f"Climbed by orders of magnitude at step {trouble[-1]:,}"
-    else:
-        level, title = "fair", f"Recovered; last trouble at step {trouble[-1]:,}"
-    counts = [
-        wording.count(totals["steps"], "step"),
-        f"{totals['skipped_steps']:,} skipped",
-        wording.count(totals["faults"], "fault"),
-        wording.count(totals["overflows"], "routine overflow"),
-        wording.count(totals["rollbacks"], "rollback"),
-    ]
-    if history.status == "failed":
-        counts.append("ended by an exception")
-    return {"level": level, "title": title, "totals": ", ".join(counts)}
-
-
 def _bounds(steps: np.ndarray, values: np.ndarray, edges: np.ndarray) -> list[list[float] | None]:
-    """The lowest and highest finite value in each bucket."""
-    kept = np.isfinite(values) & (steps >= edges[0]) & (steps < edges[-1])
-    buckets = np.searchsorted(edges, steps[kept], "right") - 1
-    low, high = np.full(len(edges) - 1, np.inf), np.full(len(edges) - 1, -np.inf)
-    np.minimum.at(low, buckets, values[kept].astype(float))
-    np.maximum.at(high, buckets, values[kept].astype(float))
-    return [[a, b] if a <= b else None for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+    """The lowest, highest, first and last finite value in each bucket."""
+    kept = np.isfinite(values)
+    cuts, values = np.searchsorted(steps[kept], edges), values[kept]
+    parts = (values[start:stop] for start, stop in itertools.pairwise(cuts))
+    return [[float(x) for x in (part.min(), part.max(), part[0], part[-1])] if len(part) else None for part in parts]
+
+
+def _overlaps(heat: Heat, edges: np.ndarray) -> list[slice]:
+    """The spans that reach into each bucket."""
+    return list(map(slice, np.searchsorted(heat.ends, edges[:-1]), np.searchsorted(heat.starts, edges[1:])))
 
 
 def _cells(heat: Heat, edges: np.ndarray, lowest_is_worst: bool = False) -> np.ndarray:
     codes = -heat.codes if lowest_is_worst else heat.codes  # Unsigned, so this reverses the order and keeps 0.
     cells = np.zeros((len(edges) - 1, len(heat.names)), "<u2")
-    spans = zip(np.searchsorted(heat.ends, edges[:-1]), np.searchsorted(heat.starts, edges[1:]), strict=True)
-    for bucket, (first, stop) in enumerate(spans):
-        if first < stop:
-            cells[bucket] = codes[first:stop].max(0)
+    for bucket, spans in enumerate(_overlaps(heat, edges)):
+        cells[bucket] = codes[np.unique(heat.rows[spans])].max(0, initial=events.NO_VALUE)
     return -cells if lowest_is_worst else cells
+
+
+def _in_faults(history: History) -> Heat:
+    """The non-finite gradients, without those of routine overflows."""
+    heat, faults = history.heat["nonfinite"], _marked(history, events.FAULT)
+    kept = np.searchsorted(faults, heat.starts) < np.searchsorted(faults, heat.ends, "right")
+    return replace(heat, starts=heat.starts[kept], ends=heat.ends[kept], rows=heat.rows[kept])
 
 
 def _heat(history: History, channel: str, edges: np.ndarray) -> dict[str, Any] | None:
@@ -76,14 +54,25 @@ def _heat(history: History, channel: str, edges: np.ndarray) -> dict[str, Any] |
         channel = next(iter(history.heat), "")
     if not channel:
         return None
-    cells = _cells(history.heat[channel], edges, lowest_is_worst=channel.endswith("headroom"))
+    heat, sampled = history.heat[channel], None
+    cells = _cells(heat, edges, lowest_is_worst=channel.endswith("headroom"))
     if channel == "grad_norm":
-        cells[(cells == 0) & (_cells(history.heat["nonfinite"], edges) > 1)] = events.NOT_FINITE
-    return {
-        "channel": channel,
-        "names": history.heat[channel].names,
-        "cells": base64.b64encode(cells.tobytes()).decode(),
-    }
+        cells[_cells(history.heat["nonfinite"], edges) > events.ZERO] = events.OVERFLOWED
+        cells[_cells(_in_faults(history), edges) > events.ZERO] = events.NOT_FINITE
+    elif channel == "nonfinite":
+        cells = np.maximum(cells, np.minimum(_cells(history.heat["grad_norm"], edges), events.ZERO))
+    else:
+        sampled = [steps[[0, -1]].tolist() if len(steps := heat.starts[s]) else None for s in _overlaps(heat, edges)]
+        if channel in events.LAYER_CHANNELS and not channel.endswith("nonfinite"):
+            fractions = history.heat[f"{channel.partition('_')[0]}_nonfinite"]
+            cells[_cells(fractions, edges) > events.ZERO] = events.NOT_FINITE
+    encoded = base64.b64encode(cells.tobytes()).decode()
+    return {"channel": channel, "names": heat.names, "cells": encoded, "sampled": sampled}
+
+
+def _marked(history: History, bit: int) -> np.ndarray:
+    steps, bits = history.marks.T
+    return np.sort(steps[bits & bit != 0])
 
 
 def view(history: History, start: int | None, stop: int | None, width: int, channel: str) -> dict[str, Any]:
@@ -92,22 +81,20 @@ def view(history: History, start: int | None, stop: int | None, width: int, chan
     stop = history.last + 1 if stop is None else min(max(stop, start + 1), history.last + 1)
     edges = np.unique(np.linspace(start, stop, min(width, stop - start) + 1).round().astype(np.int64))
     loss, scale = history.loss_and_scale.T
-    steps, bits = history.marks.T
+    marked = {name: _marked(history, bit) for name, bit in _MARKS.items()}
     with np.errstate(divide="ignore", invalid="ignore"):
         log_scale = np.log2(scale)
     return {
-        "verdict": verdict(history),
         "first": history.first,
         "last": history.last,
+        "has_steps": bool(len(history.steps)),
         "edges": edges.tolist(),
         "loss": _bounds(history.steps, loss, edges),
         "scale": _bounds(history.steps, log_scale, edges),
-        "marks": {
-            name: np.diff(np.searchsorted(np.sort(steps[bits & bit != 0]), edges)).tolist()
-            for name, bit in _MARKS.items()
-        },
+        "marks": {name: np.diff(np.searchsorted(steps, edges)).tolist() for name, steps in marked.items()},
+        "links": {name: cards.links(history.incidents, name, steps, edges) for name, steps in marked.items()},
         "resumes": history.resumes,
-        "incidents": history.incidents,
+        "incidents": list(map(cards.card, history.incidents)),
         "channels": list(history.heat),
         "heat": _heat(history, channel, edges),
     }

@@ -5,16 +5,23 @@ import { LEFT, begin, colour, integer, label, number, ticks } from "./canvas.js"
 export const MARKS = {
   overflow: "routine overflow",
   fault: "fault",
-  spike: "climb",
+  evaluation: "evaluation fault",
+  spike: "spike",
   rollback: "rollback",
   halt: "halt",
 };
 
+const LANE_HEIGHT = 14;
+
+const lanes = (marks) => Object.keys(MARKS).filter((name) => name !== "evaluation" || marks[name].some(Boolean));
+
+export const laneAt = (marks, y) => lanes(marks)[Math.floor(y / LANE_HEIGHT)];
+
 export function drawMarks(canvas, axis, marks) {
-  const { pen, height } = begin(canvas);
-  const lane = height / Object.keys(MARKS).length;
-  Object.entries(MARKS).forEach(([name, words], index) => {
-    const middle = (index + 0.5) * lane;
+  canvas.style.height = `${lanes(marks).length * LANE_HEIGHT}px`;
+  const { pen } = begin(canvas);
+  lanes(marks).forEach((name, index) => {
+    const [middle, words] = [(index + 0.5) * LANE_HEIGHT, MARKS[name]];
     const total = marks[name].reduce((sum, count) => sum + count, 0);
     label(pen, `${integer(total)} ${words}${total === 1 ? "" : "s"}`, LEFT - 8, middle, "right", total ? name : "muted");
     pen.fillStyle = colour("grid");
@@ -47,7 +54,7 @@ export function drawEvents(pen, axis, height, data, focus) {
   pen.setLineDash([]);
 }
 
-/** `bounds` holds each bucket's lowest and highest value, or null. */
+/** `bounds` holds each bucket's lowest, highest, first and last value, or null. */
 export function drawSeries(canvas, axis, title, bounds, { inPowersOfTwo = false } = {}) {
   const { pen, height } = begin(canvas);
   const known = bounds.filter(Boolean).flat();
@@ -71,14 +78,15 @@ export function drawSeries(canvas, axis, title, bounds, { inPowersOfTwo = false 
   pen.lineWidth = 1.25;
   pen.lineJoin = pen.lineCap = "round";
   pen.beginPath();
-  bounds.forEach((pair, bucket) => {
-    if (!pair) return;
-    const [bottom, top] = pair.map((value) => y(warp(value)));
-    const [left, right] = inPowersOfTwo ? [0, 1].map((side) => axis.x(axis.edges[bucket + side])) : [];
-    if (bounds[bucket - 1]) pen.lineTo(left ?? axis.middle(bucket), top);
-    else pen.moveTo(left ?? axis.middle(bucket), top);
-    pen.lineTo(left ?? axis.middle(bucket), bottom + 0.01);
-    if (right) pen.lineTo(right, bottom);
+  bounds.forEach((values, bucket) => {
+    if (!values) return;
+    const [bottom, top, first, last] = values.map((value) => y(warp(value)));
+    const middle = axis.middle(bucket);
+    const [left, right] = [0, 1].map((side) => (inPowersOfTwo ? axis.x(axis.edges[bucket + side]) : middle));
+    if (bounds[bucket - 1]) pen.lineTo(left, first);
+    else pen.moveTo(left, first);
+    for (const level of [first, bottom + 0.01, top, last]) pen.lineTo(middle, level);
+    pen.lineTo(right, last);
   });
   pen.stroke();
   return { pen, height };

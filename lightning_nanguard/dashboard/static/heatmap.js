@@ -4,7 +4,10 @@ import { LEFT, begin, colour, label, number } from "./canvas.js";
 
 const NO_VALUE = 0;
 const ZERO = 1;
+const OVERFLOWED = 65533;
+const TOO_LARGE = 65534;
 const NOT_FINITE = 65535;
+const SMALLEST_RED = 3;
 const LABEL_HEIGHT = 12;
 const TALLEST_ROW = 28;
 
@@ -69,13 +72,15 @@ export class HeatMap {
   describe(code) {
     if (code === NO_VALUE) return "no value";
     if (code === NOT_FINITE) return "not finite";
+    if (code === TOO_LARGE) return "Inf, or too large to square";
+    if (code === OVERFLOWED) return "not finite, in a routine overflow";
     if (/nonfinite|underflow/.test(this.channel)) return `${number(100 * decode(code))}%`;
     return number(decode(code)) + (this.lowIsWorse ? "×" : "");
   }
 
   /** Of the rows that share a band of pixels, the one with the worst value. */
   worstRow(band, bucket) {
-    const rank = (code) => (this.lowIsWorse && code ? 65536 - code : code);
+    const rank = (code) => (this.lowIsWorse && code && code < OVERFLOWED ? OVERFLOWED - code : code);
     const offset = bucket * this.names.length;
     const stop = Math.floor(((band + 1) * this.rows.length) / this.bands);
     let index = Math.floor((band * this.rows.length) / this.bands);
@@ -89,14 +94,15 @@ export class HeatMap {
   /** The colour scale spans the middle 98% of the shown values, on a logarithmic scale. */
   chooseScale(shown) {
     const alarming = this.channel.endsWith("nonfinite");
-    const codes = shown.filter((code) => code > ZERO && code !== NOT_FINITE).sort();
+    const codes = shown.filter((code) => code > ZERO && code < OVERFLOWED).sort();
     let [low, high] = [0.01, 0.99].map((share) => codes[Math.floor(codes.length * share)] ?? 32768);
     if (alarming) [low, high] = [32768 - 640, 32768];
     if (this.lowIsWorse) [low, high] = [32768, 32768 + 16 * 64]; // Or fp32's 1e38 would flatten fp16's range.
     const stops = (alarming ? ["faint-fault", "fault"] : ["cold", "mild", "hot"]).map(rgb);
     if (this.lowIsWorse) stops.reverse();
     const palette = Array.from({ length: 256 }, (_, index) => mix(stops, index / 255));
-    const special = new Map([[NO_VALUE, rgb("page")], [NOT_FINITE, rgb("fault")], [ZERO, rgb(alarming ? "panel" : "cold")]]);
+    const tones = { [NO_VALUE]: "page", [ZERO]: alarming ? "panel" : "cold", [OVERFLOWED]: "faint-fault", [TOO_LARGE]: "fault", [NOT_FINITE]: "fault" };
+    const special = new Map(Object.entries(tones).map(([code, tone]) => [Number(code), rgb(tone)]));
     const share = (code) => (high > low ? Math.min(Math.max((code - low) / (high - low), 0), 1) : 0.5);
     this.legend = { low: this.describe(low), high: this.describe(high), stops };
     return (code) => special.get(code) ?? palette[Math.round(255 * share(code))];
@@ -112,7 +118,7 @@ export class HeatMap {
     this.legend = null;
     if (!this.bands) {
       label(pen, "No name contains this filter.", LEFT + axis.width / 2, 24, "center");
-      return { pen, height: 0 };
+      return;
     }
     const shown = new Uint16Array(this.bands * this.buckets);
     for (let bucket = 0; bucket < this.buckets; bucket++) {
@@ -131,8 +137,25 @@ export class HeatMap {
       const [left, right] = [0, 1].map((side) => Math.round(axis.x(axis.edges[bucket + side])));
       pen.drawImage(sheet, bucket, 0, 1, this.bands, left, 0, Math.max(1, right - left), this.height);
     }
+    this.enlargeRed(pen, axis, shown, paint);
     this.drawLabels(pen, axis);
-    return { pen, height: this.height };
+  }
+
+  /** One pixel of red among thousands of blue ones would be missed. */
+  enlargeRed(pen, axis, shown, paint) {
+    const [least, band] = [this.channel.endsWith("nonfinite") ? ZERO + 1 : TOO_LARGE, this.height / this.bands];
+    for (let bucket = 0; bucket < this.buckets; bucket++) {
+      const [left, right] = [0, 1].map((side) => Math.round(axis.x(axis.edges[bucket + side])));
+      if (right - left >= SMALLEST_RED && band >= SMALLEST_RED) continue;
+      for (let top = 0, bottom = 1; top < this.bands; top = bottom++) {
+        const code = shown[top * this.buckets + bucket];
+        if (code < least) continue;
+        while (bottom < this.bands && shown[bottom * this.buckets + bucket] === code) bottom++;
+        pen.fillStyle = `rgb(${paint(code)})`;
+        const height = Math.max(SMALLEST_RED, Math.round((bottom - top) * band));
+        pen.fillRect(left, Math.min(Math.round(top * band), this.height - height), Math.max(SMALLEST_RED, right - left), height);
+      }
+    }
   }
 
   drawLabels(pen, axis) {

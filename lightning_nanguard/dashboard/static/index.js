@@ -1,63 +1,94 @@
-// The NanGuard tab. Whatever comes from a run is put on the page as text, never as markup.
+// The NanGuard tab. `place` is what the user has chosen to see, and `state` is what has been loaded for it.
 
-import { LEFT, RIGHT, StepAxis, integer, number } from "./canvas.js";
-import { MARKS, drawAxis, drawEvents, drawMarks, drawSeries } from "./charts.js";
+import { NOWHERE, isOnShow, readAddress, writeAddress } from "./address.js";
+import { LEFT, RIGHT, StepAxis } from "./canvas.js";
+import { drawAxis, drawEvents, drawMarks, drawSeries } from "./charts.js";
+import { followKeys, followPointer } from "./controls.js";
+import { $, element, fill, put } from "./dom.js";
 import { CHANNELS, HeatMap } from "./heatmap.js";
+import { cardOf, showIncidents } from "./incidents.js";
+import { showOverview, statusOf } from "./overview.js";
 
 const POLL_MS = 3000;
-const STEPS_AROUND_INCIDENT = 40;
-const ACTIONS = { warn: "warned", skip: "skipped", rollback: "rolled back", halt: "halted" };
+const STEPS_AROUND = 40;
 const PAGE = `
-  <header>
-    <p id="verdict"></p>
-    <label>Run <select id="run"></select></label>
+  <header hidden>
+    <p id="verdict"><strong></strong> <span></span></p>
+    <span id="status"></span>
+    <input id="search" type="search" placeholder="Filter runs" aria-label="Filter runs">
+    <button id="all">All runs</button><select id="run" aria-label="Run"></select>
   </header>
-  <p id="notice" hidden></p>
+  <p id="notice" role="status" hidden></p>
+  <section id="overview" hidden>
+    <table>
+      <thead><tr><th>Run</th><th>Verdict</th><th>Status</th><th>First trouble</th><th>Its cause</th></tr></thead>
+      <tbody></tbody>
+    </table>
+    <p>No run matches this filter.</p>
+  </section>
   <main hidden>
-    <div id="charts">
+    <div id="charts" tabindex="0" role="group" aria-label="Charts. The arrow keys pan, plus and minus zoom, and 0 shows all steps.">
       <canvas id="marks"></canvas><canvas id="loss"></canvas><canvas id="scale"></canvas>
       <div id="tools">
         <select id="channel" aria-label="What the heat map shows"></select>
         <input id="filter" type="search" placeholder="Filter by name" aria-label="Filter by name">
         <button id="reset">Show all steps</button>
-        <span id="hint">Drag to zoom. Click a name to filter.</span>
-        <span id="low"></span><span id="ramp"></span><span id="high"></span>
+        <span id="legend"><span id="low"></span><i id="ramp"></i><span id="high"></span>
+          <span id="routine"><i></i>overflow</span><span id="red"><i></i>not finite</span></span>
       </div>
       <canvas id="heat"></canvas><canvas id="axis"></canvas>
     </div>
-    <aside><h2>Incidents</h2><div id="incidents"></div></aside>
+    <p id="chartless">This run has no training steps to draw.</p>
+    <aside><h2>Incidents</h2><div id="incidents"></div><p>None.</p>
+      <small>Drag on a chart to zoom. Click a mark for its incident, or a name to filter.</small></aside>
+    <section id="report" tabindex="-1" aria-label="Report" hidden>
+      <div><h2></h2><button>Close</button></div><pre></pre><p></p>
+    </section>
   </main>
-  <section id="report" hidden><pre></pre><button>Close</button></section>
   <section id="empty" hidden>
     <h2>No NanGuard data yet</h2>
-    <p>Add the guard to a Trainer that logs to TensorBoard:</p>
+    <p>Add the guard to a Trainer that logs to TensorBoard, or start your script with <code>NANGUARD=1</code>:</p>
     <pre>from lightning_nanguard import NanGuardCallback\n\ntrainer = Trainer(callbacks=[NanGuardCallback()])</pre>
     <p>A run appears here by itself, seconds after it starts. If it does not, check that <code>--logdir</code>
     holds its event files. To see an example, run <code>nanguard demo</code>.</p>
   </section>
   <div id="selection" hidden></div><div id="tooltip" hidden></div>`;
 
-const $ = (selector) => document.querySelector(selector);
-const state = { run: null, stamp: null, range: null, channel: "", incident: null, data: null, heat: null, axis: null };
-let latestRequest = 0;
+let place = NOWHERE;
+const state = { runs: [], asked: "", error: "", data: null, heat: null, axis: null, mark: null };
 
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
+const currentRun = () => state.runs.find(({ name }) => name === place.run);
+const openIncident = () => state.data?.incidents.find(({ id }) => id === place.incident);
+const range = (start, stop) => `${Math.max(start, 0)}-${stop}`;
+const around = (step) => range(step - STEPS_AROUND, step + STEPS_AROUND);
 
-/** Rebuilding a list that has not changed would close it under the user's pointer. */
-function fill(select, entries, value) {
-  if (JSON.stringify([...select.options].map((option) => option.value)) !== JSON.stringify(entries.map(([key]) => key))) {
-    select.replaceChildren(...entries.map(([key, text]) => new Option(text, key)));
-  }
-  select.value = value;
-}
+const actions = {
+  openRun: (run) => go({ ...NOWHERE, run }, true),
+  zoom: (start, stop) => go({ steps: range(start, stop) }),
+  showAll: () => go({ steps: "" }),
+  filter: (filter) => go({ filter }),
+  openCard(id) {
+    const { step } = state.data.incidents.find((incident) => incident.id === id);
+    actions.openReport(step, { incident: id, steps: around(step) });
+  },
+  openMark: (step, id) => (id ? actions.openReport(step, { incident: id }) : go({ steps: around(step) })),
+  openReport(step, change) {
+    state.mark = step;
+    go(change);
+    $("#report").focus();
+  },
+  closeReport() {
+    const card = cardOf(place.incident);
+    go({ incident: "" });
+    card?.focus();
+  },
+};
 
-function notify(text) {
-  $("#notice").textContent = text;
-  $("#notice").hidden = !text;
+function go(change, isNewPage = false) {
+  if ("run" in change || "incident" in change) getSelection().removeAllRanges(); // Or it would hold the old text.
+  place = { ...place, ...change };
+  writeAddress(place, isNewPage);
+  update();
 }
 
 async function get(route, query = {}) {
@@ -67,161 +98,145 @@ async function get(route, query = {}) {
 }
 
 function fail(error) {
-  state.stamp = null;
-  notify(`Could not load the run (${error.message}). Trying again.`);
+  Object.assign(state, { asked: "", error: `What you see may be out of date (${error.message}). Trying again.` });
+  show();
 }
 
 async function poll() {
   try {
-    const runs = await get("runs");
-    $("#empty").hidden = runs.length > 0;
-    $("header").hidden = $("main").hidden = !runs.length;
-    const run = runs.find(({ name }) => name === state.run) ?? runs[0];
-    fill($("#run"), runs.map(({ name }) => [name, name]).sort(), run?.name);
-    if (run && (run.name !== state.run || String(run.stamp) !== state.stamp)) {
-      Object.assign(state, { run: run.name, stamp: String(run.stamp) });
-      await load();
-    }
+    const [runs, isFirst] = [await get("runs"), !state.runs.length];
+    Object.assign(state, { runs, error: "" });
+    if (isFirst && runs.length === 1 && !place.run) go({ run: runs[0].name });
+    else update();
   } catch (error) {
     fail(error);
   }
   setTimeout(poll, POLL_MS);
 }
 
-async function load(change = {}) {
-  Object.assign(state, change);
-  const request = ++latestRequest;
-  const width = Math.floor(Math.max(200, $("#axis").clientWidth - LEFT - RIGHT) / 2);
+/** Shows what there is, and fetches the view if it is not the one that `place` and the run's stamp call for. */
+async function update() {
+  if (state.data && state.data.name !== place.run) Object.assign(state, { asked: "", data: null, heat: null, axis: null, mark: null });
+  show();
+  const run = currentRun();
+  if (!run) return;
+  const [start = "", stop = ""] = place.steps.split("-");
+  const width = Math.floor(Math.max(200, ($("#axis").clientWidth || innerWidth / 2) - LEFT - RIGHT) / 2);
+  const query = { run: run.name, channel: place.channel, start, stop, width };
+  const asked = JSON.stringify([query, run.stamp]);
+  if (asked === state.asked) return;
+  state.asked = asked;
   try {
-    const data = await get("view", { run: state.run, channel: state.channel, width, ...state.range });
-    if (request !== latestRequest) return;
+    const data = await get("view", query);
+    if (asked !== state.asked) return;
     Object.assign(state, { data, heat: data.heat && new HeatMap(data.heat) });
-    show();
+    await update();
   } catch (error) {
     fail(error);
   }
 }
 
 function show() {
-  const { verdict, notice, incidents, channels, scale } = state.data;
-  $("#verdict").className = verdict.level;
-  $("#verdict").replaceChildren(element("strong", {}, verdict.title), " ", verdict.totals);
-  notify(notice);
-  fill($("#channel"), Object.entries(CHANNELS).filter(([key]) => channels.includes(key)), state.heat?.channel);
-  $("#reset").disabled = !state.range;
-  $("#scale").hidden = !scale.some(Boolean);
-  $("#incidents").replaceChildren(...(incidents.length ? incidents.map(card) : [element("p", {}, "None.")]));
-  $("#report").hidden = !openIncident();
-  $("#report pre").textContent = openIncident()?.report ?? "";
-  draw();
+  const [{ runs, data }, run] = [state, currentRun()];
+  const missing = place.run && !run && runs.length ? `TensorBoard has no run named ${place.run}, or has not read it yet.` : "";
+  put($("#notice"), state.error || missing || data?.notice || "");
+  $("#notice").hidden = !$("#notice").textContent;
+  $("#empty").hidden = runs.length > 0;
+  $("header").hidden = !runs.length;
+  $("#overview").hidden = $("#search").hidden = !runs.length || Boolean(run);
+  $("main").hidden = $("#all").hidden = $("#status").hidden = !run;
+  $("main").style.visibility = data ? "" : "hidden";
+  const names = runs.map(({ name }) => name).sort(new Intl.Collator([], { numeric: true }).compare);
+  fill($("#run"), [["", "Choose a run"], ...names.map((name) => [name, name])], run?.name ?? "");
+  for (const input of [$("#search"), $("#filter")]) if (input.value !== place.filter) input.value = place.filter;
+  if (run) {
+    showRun(run);
+  } else {
+    showOverview(runs, place.filter, actions.openRun);
+    if (runs.length) document.body.dataset.shown = "overview";
+  }
 }
 
-const openIncident = () => state.data.incidents.find(({ id }) => id === state.incident);
-
-function card({ id, step, action, count, title }) {
-  const heading = `Step ${integer(step)} · ${ACTIONS[action] ?? action}${count > 1 ? ` · ${integer(count)} times` : ""}`;
-  const range = { start: step - STEPS_AROUND_INCIDENT, stop: step + STEPS_AROUND_INCIDENT };
-  const properties = { className: `incident ${action}`, ariaPressed: String(id === state.incident) };
-  const words = title.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
-  const onclick = () => load({ incident: id, range });
-  return element("button", { ...properties, onclick }, element("b", {}, heading), ...words);
+function showRun(run) {
+  const [{ level, title, reason, totals }, { data, heat }] = [run.verdict, state];
+  $("#verdict").className = level;
+  $("#status").className = run.status;
+  put($("#verdict strong"), title);
+  put($("#verdict span"), [reason, totals].filter(Boolean).join(" · "));
+  put($("#status"), statusOf(run));
+  if (!data) return;
+  fill($("#channel"), Object.entries(CHANNELS).filter(([key]) => data.channels.includes(key)), heat?.channel);
+  $("#reset").disabled = !place.steps;
+  $("#marks").hidden = $("#loss").hidden = !data.has_steps;
+  $("#scale").hidden = !data.scale.some(Boolean);
+  $("#chartless").hidden = data.has_steps || Boolean(heat);
+  $("#charts").hidden = !$("#chartless").hidden;
+  showIncidents(data.incidents, openIncident(), actions.openCard);
+  draw();
 }
 
 function draw() {
   const { data, heat } = state;
-  if (!data || !$("#axis").clientWidth) return;
+  if (!data) return;
+  document.body.dataset.shown = `${data.name} ${data.edges[0]}-${data.edges.at(-1)} ${heat?.channel}`;
+  if (!$("#axis").clientWidth) return;
   const axis = (state.axis = new StepAxis(data.edges, $("#axis").clientWidth));
+  $("#heat").style.visibility = heat ? "" : "hidden";
   drawMarks($("#marks"), axis, data.marks);
   drawAxis($("#axis"), axis);
-  $("#heat").style.visibility = heat ? "" : "hidden";
+  const focus = openIncident() ? (state.mark ?? openIncident().step) : null;
   const charts = [
     drawSeries($("#loss"), axis, "loss", data.loss),
     drawSeries($("#scale"), axis, "loss scale (log2)", data.scale, { inPowersOfTwo: true }),
-    ...(heat ? [heat.draw($("#heat"), axis, $("#filter").value)] : []),
   ];
-  charts.forEach(({ pen, height }) => drawEvents(pen, axis, height, data, openIncident()?.step ?? null));
+  charts.forEach(({ pen, height }) => drawEvents(pen, axis, height, data, focus));
+  heat?.draw($("#heat"), axis, place.filter);
   const legend = heat?.legend;
-  $("#low").textContent = legend?.low ?? "";
-  $("#high").textContent = legend?.high ?? "";
-  $("#ramp").hidden = !legend;
-  if (legend) $("#ramp").style.background = `linear-gradient(to right, ${legend.stops.map((stop) => `rgb(${stop})`)})`;
-  document.body.dataset.shown = `${state.run} ${axis.start}-${axis.stop} ${heat?.channel}`;
-}
-
-function describe(bucket) {
-  const { edges, loss, scale, marks } = state.data;
-  const span = (pair, format) => [...new Set(pair.map(format))].join(" to ");
-  const [first, last] = [edges[bucket], edges[bucket + 1] - 1];
-  return [
-    `${first < last ? "steps" : "step"} ${span([first, last], integer)}`,
-    loss[bucket] && `loss ${span(loss[bucket], number)}`,
-    scale[bucket] && `loss scale ${span(scale[bucket], (power) => number(2 ** power))}`,
-    ...Object.entries(MARKS).map(([name, words]) => marks[name][bucket] && `${marks[name][bucket]} × ${words}`),
-  ];
-}
-
-function followPointer(canvas) {
-  const [tooltip, selection] = [$("#tooltip"), $("#selection")];
-  const isHeat = canvas.id === "heat";
-  let anchor = null;
-  canvas.onpointerdown = (event) => {
-    if (event.offsetX >= LEFT) {
-      anchor = event;
-      canvas.setPointerCapture(event.pointerId);
-    } else if (isHeat && state.heat?.labelAt(event.offsetY)) {
-      const name = state.heat.labelAt(event.offsetY);
-      $("#filter").value = state.heat.names.includes(name) ? name : `${name}.`;
-      draw();
-    }
-  };
-  canvas.onpointermove = (event) => {
-    tooltip.hidden = !state.axis || event.offsetX < LEFT;
-    if (tooltip.hidden) return;
-    const bucket = state.axis.bucket(event.offsetX);
-    const lines = [isHeat && state.heat?.cellAt(event.offsetY, bucket), ...describe(bucket)];
-    tooltip.textContent = lines.filter(Boolean).join("\n");
-    tooltip.style.left = `${Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 4)}px`;
-    tooltip.style.top = `${Math.min(event.clientY + 14, innerHeight - tooltip.offsetHeight - 4)}px`;
-    if (!anchor) return;
-    const { top, height } = $("#charts").getBoundingClientRect();
-    const [left, width] = [Math.min(anchor.clientX, event.clientX), Math.abs(anchor.clientX - event.clientX)];
-    Object.assign(selection.style, { top: `${top}px`, height: `${height}px`, left: `${left}px`, width: `${width}px` });
-    selection.hidden = false;
-  };
-  canvas.onpointerup = (event) => {
-    if (anchor && Math.abs(anchor.clientX - event.clientX) > 4) {
-      const { left } = canvas.getBoundingClientRect();
-      const steps = [anchor, event].map(({ clientX }) => state.axis.step(clientX - left));
-      load({ range: { start: Math.min(...steps), stop: Math.max(...steps) + 1 } });
-    }
-    anchor = null;
-    selection.hidden = true;
-  };
-  canvas.onpointerleave = () => (tooltip.hidden = true);
-  canvas.ondblclick = () => load({ range: null });
+  $("#legend").style.visibility = legend ? "" : "hidden";
+  if (!legend) return;
+  put($("#low"), legend.low);
+  put($("#high"), legend.high);
+  $("#ramp").style.background = `linear-gradient(to right, ${legend.stops.map((stop) => `rgb(${stop})`)})`;
+  $("#routine").hidden = heat.channel !== "grad_norm" || $("#scale").hidden;
+  $("#red").hidden = heat.channel.endsWith("nonfinite");
 }
 
 function followTheme() {
   const outer = parent.document.body;
-  const update = () => {
+  const follow = () => {
     document.documentElement.classList.toggle("dark", outer.classList.contains("dark-mode"));
     draw();
   };
-  new MutationObserver(update).observe(outer, { attributeFilter: ["class"] });
-  update();
+  new MutationObserver(follow).observe(outer, { attributeFilter: ["class"] });
+  follow();
+}
+
+function followAddress() {
+  place = readAddress();
+  parent.addEventListener("hashchange", () => {
+    getSelection().removeAllRanges();
+    [place, state.mark] = [readAddress(), null];
+    update();
+  });
 }
 
 export async function render() {
   const sheet = element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) });
   await new Promise((done) => document.head.append(Object.assign(sheet, { onload: done, onerror: done })));
   document.body.innerHTML = PAGE;
-  $("#run").onchange = (event) => load({ run: event.target.value, range: null, incident: null });
-  $("#channel").onchange = (event) => load({ channel: event.target.value });
-  $("#filter").oninput = draw;
-  $("#reset").onclick = () => load({ range: null });
-  $("#report button").onclick = () => load({ incident: null, range: null });
-  document.querySelectorAll("canvas").forEach(followPointer);
-  new ResizeObserver(draw).observe($("#charts"));
+  $("#run").onchange = (event) => actions.openRun(event.target.value);
+  $("#all").onclick = () => actions.openRun("");
+  $("#channel").onchange = (event) => go({ channel: event.target.value });
+  $("#filter").oninput = $("#search").oninput = (event) => actions.filter(event.target.value);
+  $("#reset").onclick = actions.showAll;
+  $("#report button").onclick = actions.closeReport;
+  for (const page of [document, parent.document]) {
+    page.addEventListener("keydown", ({ key }) => key === "Escape" && isOnShow() && openIncident() && actions.closeReport());
+  }
+  document.querySelectorAll("canvas").forEach((canvas) => followPointer(canvas, state, actions));
+  followKeys($("#charts"), state, actions);
+  new ResizeObserver(draw).observe($("#heat"));
+  followAddress();
   followTheme();
   await poll();
 }

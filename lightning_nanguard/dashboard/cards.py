@@ -1,0 +1,90 @@
+"""What the page says about each incident, and which incident a mark belongs to."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+
+from lightning_nanguard.core import wording
+
+_DONE = {"warn": "warned", "skip": "skipped", "rollback": "rolled back", "halt": "halted"}
+_STAGES = {"validate": "Validation", "test": "Test", "predict": "Prediction"}
+_CONTINUATION = re.compile(r" {14}\S")
+_CODE = ("  Patch", "   ")
+
+Entry = dict[str, Any]
+
+
+def card(incident: Entry) -> Entry:
+    step, global_step, count = incident["step"], incident["global_step"], incident["count"]
+    steps_by_action: dict[str, list[int]] = {}
+    for at, action in incident["events"]:
+        steps_by_action.setdefault(_done(action), []).append(at)
+    where = f"{_STAGES[incident['stage']]} at step" if incident["stage"] in _STAGES else "Step"
+    if steps_by_action and incident["events"][0][0] == step:
+        first, *later = steps_by_action
+        heading = [f"{where} {step:,}", first]
+    else:  # Only the strongest action is known, and not when it was taken.
+        heading = [f"{'First at step' if count > 1 else where} {step:,}"]
+        heading.append(_done(incident["action"]))
+        later = list(steps_by_action)
+    then, details = [f"{done} at {_steps(steps_by_action[done])}" for done in later], []
+    if count > 1:
+        last = max((at for at, _ in incident["events"]), default=step)
+        details.append(f"{count:,} times" + (f", last at step {last:,}" if last > step else ""))
+    if samples := incident["samples"]:
+        more = incident["sample_count"] - len(samples)
+        listed = ", ".join(map(str, samples)) + (f" and {more:,} more" if more else "")
+        details.append(f"Sample{'s' * (len(samples) > 1)} {listed}")
+    note = ""
+    if global_step != step:
+        details.append(f"Global step {global_step:,}")
+        note = (
+            f"Step {step:,} is when the guard noticed this, on the axis that Lightning's loggers use. Global step"
+            f" {global_step:,} is trainer.global_step when the batch that the report names began, and counts the steps"
+            " of every optimizer."
+        )
+    kept = {key: incident[key] for key in ("id", "step", "stage", "action", "count", "title")}
+    story = ", then ".join([" · ".join(heading), *then])
+    return kept | {"heading": story, "details": details, "note": note, "report": _unwrapped(incident)}
+
+
+def _unwrapped(incident: Entry) -> str:
+    """The report without the breaks that fit it to a terminal, so that the page can fit it to its own width."""
+    lines: list[str] = []
+    for line in incident["report"].split("\n"):
+        in_headline = len(lines) == 1 and len(lines[0]) < len(f"NanGuard: {incident['title']}")
+        if lines and (in_headline or (_CONTINUATION.match(line) and not lines[-1].startswith(_CODE))):
+            lines[-1] += f" {line.strip()}"
+        else:
+            lines.append(line)
+    return "\n".join(lines)
+
+
+def _done(action: str) -> str:
+    return _DONE.get(action, action)
+
+
+def _steps(steps: list[int]) -> str:
+    return f"step{'s' * (len(steps) > 1)} {wording.listing(f'{step:,}' for step in steps)}"
+
+
+def links(incidents: list[Entry], mark: str, steps: np.ndarray, edges: np.ndarray) -> list[tuple[int, str] | None]:
+    """For each bucket, the step of its first such mark and the id of that mark's incident, which may be empty."""
+    if mark in ("rollback", "halt"):
+        owners = {at: each["id"] for each in incidents for at, action in each["events"] if action == mark}
+        candidates = [each for each in incidents if each["action"] in (mark, "halt")]
+    else:
+        is_training = {"fault": True, "evaluation": False}.get(mark)
+        candidates = [each for each in incidents if (each["stage"] == "train") == is_training]
+        owners = {at: each["id"] for each in candidates for at in (each["step"], *(at for at, _ in each["events"]))}
+
+    def link(step: int) -> tuple[int, str]:
+        # Format version 1 lists no repeats, so theirs are known only while there is one incident to choose from.
+        earlier = [each for each in candidates if each["step"] <= step]
+        only = earlier[0]["id"] if len(earlier) == 1 and not earlier[0]["events"] else ""
+        return step, owners.get(step) or only
+
+    cuts = np.searchsorted(steps, edges)
+    return [link(int(steps[first])) if first < stop else None for first, stop in itertools.pairwise(cuts)]

@@ -1,0 +1,113 @@
+"""How each run stands: its verdict, whether it is still writing, and its first trouble."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.core.health import LEVELS, Assessment, Health, assess, further_counts
+from lightning_nanguard.core.health_tracker import HealthTracker
+from lightning_nanguard.core.trouble import Verdict
+from lightning_nanguard.dashboard.history import History
+
+_LEAST_SILENCE_SECONDS = 60
+_GAPS_OF_SILENCE = 3
+_ASSUMED_GAP_SECONDS = 135.0
+
+Summary = dict[str, Any]
+
+
+@dataclass
+class Run:
+    stamp: tuple[float, int]
+    """The time of its last record, and a number that grows with each."""
+    summaries: list[Summary]
+    has_layer_values: bool = False
+
+
+def rebuilt(history: History) -> list[Summary]:
+    """The summary of a run that wrote none, as far as its records tell. There is none without training steps."""
+    if not history.latest:
+        return []
+    health, marks = Health(), np.zeros(history.last - history.first + 1, np.int64)
+    np.bitwise_or.at(marks, history.marks[:, 0] - history.first, history.marks[:, 1])
+    tracker, losses = HealthTracker(health), history.loss_and_scale[:, 0].tolist()
+    for step, loss, bits in zip(history.steps.tolist(), losses, marks[history.steps - history.first], strict=True):
+        verdict = Verdict.FAULT if bits & events.FAULT else Verdict.OVERFLOW if bits & events.OVERFLOW else None
+        tracker.add(step, verdict or Verdict.HEALTHY, verdict is not None, loss)
+        if bits & events.SPIKE:
+            health.note_spike(step)
+        if bits & (events.ROLLBACK | events.HALT):
+            health.note_restore(step)
+    for incident in history.incidents:
+        health.note_first_trouble(incident["step"], incident["title"])
+    return [history.latest | {"health": health, "error": "", "trained": True, "longest_gap": _ASSUMED_GAP_SECONDS}]
+
+
+def _latest(summaries: list[Summary]) -> Summary:
+    """The last fit's summary, with the faults of any `validate`, `test` or `predict` that followed it."""
+    latest, *later = sorted(summaries, key=lambda summary: summary["started"])
+    for summary in later:
+        if summary["trained"] or summary["status"] in ("halted", "failed"):
+            latest = summary
+            continue
+        faults = max(each["totals"].get("evaluation_faults", 0) for each in (latest, summary))
+        latest = latest | {"totals": latest["totals"] | {"evaluation_faults": faults}}
+    return latest
+
+
+def _counts(totals: Mapping[str, int]) -> str:
+    training = [
+        wording.count(totals["steps"], "step"),
+        f"{totals['skipped_steps']:,} skipped",
+        wording.count(totals["faults"], "fault"),
+        wording.count(totals["overflows"], "routine overflow"),
+        wording.count(totals["rollbacks"], "rollback"),
+    ]
+    return ", ".join([*(training if totals["steps"] else []), *further_counts(totals)])
+
+
+def _row(run: Run, age: float) -> dict[str, Any]:
+    if not (summaries := run.summaries):
+        verdict = Assessment("unknown", "No readable records")
+        if run.has_layer_values:
+            verdict = Assessment("unknown", "Layer values only", "add NanGuardCallback for a verdict")
+        return {"verdict": vars(verdict) | {"totals": ""}, "status": "", "first_trouble": None, "cause": ""}
+    summary = _latest(summaries)
+    status, health = summary["status"], summary["health"]
+    if status == "running" and age > max(_LEAST_SILENCE_SECONDS, _GAPS_OF_SILENCE * summary["longest_gap"]):
+        status = "silent"
+    verdict = assess(health, summary["totals"], status, summary["error"])
+    healths = [health, *(each["health"] for each in summaries if each["started"] > summary["started"])]
+    firsts = [step for step in (verdict.since, *(each.first_trouble for each in healths)) if step is not None]
+    return {
+        "verdict": vars(verdict) | {"totals": _counts(summary["totals"])},
+        "status": status,
+        "first_trouble": min(firsts, default=None),
+        "cause": next((each.cause for each in healths if each.cause), ""),
+    }
+
+
+def overview(runs: Mapping[str, Run], now: float) -> list[dict[str, Any]]:
+    """A row for each run, the worst first and then the latest."""
+    resumed_in = {
+        each["lineage"][-1]: name
+        for name, run in runs.items()
+        for each in run.summaries
+        if each["lineage"] and each["trained"]
+    }
+    rows: list[dict[str, Any]] = []
+    for name, run in runs.items():
+        successors = (resumed_in.get(each["fit"], name) for each in run.summaries)
+        row = {"name": name, "stamp": run.stamp, "resumed_in": next((to for to in successors if to != name), None)}
+        rows.append(row | _row(run, age=now - run.stamp[0]))
+    return sorted(rows, key=_urgency)
+
+
+def _urgency(row: dict[str, Any]) -> tuple[Any, ...]:
+    """Within a level, dead runs come first, and those that another has taken over from come last."""
+    is_dead = row["verdict"]["is_lost"] or row["status"] == "silent"
+    return LEVELS.index(row["verdict"]["level"]), bool(row["resumed_in"]), not is_dead, -row["stamp"][0], row["name"]

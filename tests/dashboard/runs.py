@@ -1,0 +1,140 @@
+"""A folder of real runs, each broken in its own way."""
+
+import contextlib
+import io
+import math
+import multiprocessing
+import os
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+
+from lightning_nanguard import ActivationMonitor, GradientMonitor, NanGuardCallback, TrainingHaltedError
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.formats import events
+from lightning_nanguard.integration.loggers import LightningLoggers
+from lightning_nanguard.reporting import timeline
+from tests.helpers import ROOT, Gate, Manual, Model, Sabotage, amp, fit, guarded, make_batches
+
+MARKUP = "<img src=x onerror=alert(1)>"
+CULPRITS = {1101: "extra.200", 1102: "extra.7", 1103: "extra.90"}
+
+
+class Named(Model):
+    def __init__(self):
+        super().__init__()
+        self.add_module(MARKUP, Gate())
+
+    def loss(self, batch):
+        return getattr(self, MARKUP)(self.net(batch[0]), batch[2]).square().mean()
+
+
+class Wide(Model):
+    """It has 302 parameters, and the gradient of each of `CULPRITS` is NaN at its step."""
+
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.ParameterList(torch.ones(2) for _ in range(298))
+        for step, name in CULPRITS.items():
+            self.get_parameter(name).register_hook(lambda g, step=step: g * math.nan if self.global_step == step else g)
+
+    def loss(self, batch):
+        return super().loss(batch) + sum(self.get_parameter(name).square().sum() for name in CULPRITS.values())
+
+
+class Shifted(Model):
+    """From step `at` on, the loss is 1e8 higher."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def loss(self, batch):
+        return super().loss(batch) + (1e8 if self.global_step >= self.at else 0)
+
+
+def board(folder, name):
+    return {"logger": TensorBoardLogger(folder, name="", version=name), "default_root_dir": folder}
+
+
+def at_step(step, action):
+    return LambdaCallback(on_train_batch_start=lambda trainer, *args: trainer.global_step == step and action(trainer))
+
+
+def raising(error):
+    def action(trainer):
+        raise error
+
+    return action
+
+
+def huge_scale(trainer):
+    trainer.precision_plugin.scaler.update(2.0**40)
+
+
+def _killed_an_hour_ago(folder):
+    time.time = lambda now=time.time: now() - 3600
+    made = make_batches(320, dict.fromkeys(range(300, 320), "forward"))
+    guarded(Model(), made, at_step(308, lambda _: os.kill(os.getpid(), signal.SIGKILL)), **board(folder, "killed"))
+
+
+def _damaged_records():
+    header = {"kind": "layers", "fit": "x", "lineage": [], "first_step": 0, "started": 0.0, "number": 0, "step": 0}
+    whole = events.encode(events.Record(header, {"layers": np.ones((2, 8), np.uint16)}))
+    pickled = io.BytesIO()
+    np.savez(pickled, header=np.array([object()]))
+    misshapen = events.encode(events.Record(header, {"layers": np.ones(3)}))
+    return [b"", whole[:50], pickled.getvalue(), misshapen, events.encode(events.Record(header | {"step": "7"}, {}))]
+
+
+def write(folder):
+    def run(name, model, made, *callbacks, **options):
+        return guarded(model, made, *callbacks, **board(folder, name), **options)
+
+    (child := multiprocessing.get_context("fork").Process(target=_killed_an_hour_ago, args=[folder])).start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+    run("healthy", Model(), make_batches(20))
+    run("wide", Wide(), make_batches(100) * 12, guard={"diagnose": False})
+    run("stuck", Shifted(at=30), make_batches(100))
+    run("frequent", Model(), make_batches(10, dict.fromkeys([0, 1, 3], "input")) * 12)
+    run("two optimizers", Manual(), make_batches(40, {30: "forward"}))
+    run("warned", Model(), make_batches(20), Sabotage([19]), guard={"action": "warn"})
+    run("skips", Model(), make_batches(32), at_step(20, huge_scale), plugins=[amp()], guard={"diagnose": False})
+    made, callbacks = make_batches(300, {50: "forward", 130: "forward"}), [ActivationMonitor(every_n_steps=10)]
+    run("troubled", Named(), made, Sabotage([220]), *callbacks, plugins=[amp(2.0**18, growth_interval=90)])
+
+    fit(Model(), make_batches(5), ActivationMonitor(), **board(folder, "layers alone"))
+    fit(Model(), make_batches(20), GradientMonitor(), Sabotage([19]), **board(folder, "monitored"))
+    callbacks = [GradientMonitor(), Sabotage([19]), ActivationMonitor(every_n_steps=10)]
+    fit(Model(), make_batches(40), *callbacks, **board(folder, "nan layers"))
+
+    with contextlib.suppress(ZeroDivisionError):
+        run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError(MARKUP))))
+    with contextlib.suppress(SystemExit):
+        run("interrupted", Model(), make_batches(20), at_step(15, raising(SystemExit())))
+
+    made = make_batches(90, dict.fromkeys([3, 63, 64], "forward"))
+    with pytest.raises(TrainingHaltedError) as raised:
+        run("halted", Model(), made, guard={"action": "halt", "patience": 2})
+    run("resumed", Model(), make_batches(90), max_steps=90, ckpt_path=raised.value.checkpoint_path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timeline, "_FLUSH_STEPS", 2)  # More records than TensorBoard would keep under one tag.
+        run("many records", Model(), make_batches(600, dict.fromkeys(range(5, 600, 10), "input")))
+
+    trainer = fit(Model(), make_batches(5), NanGuardCallback(), **board(folder, "damaged"))
+    for number, data in enumerate(_damaged_records()):
+        LightningLoggers(trainer, Console(speaks=True)).records({events.tag("x", number): data}, number)
+    trainer.logger.finalize("success")
+
+    (folder / "version 1").mkdir()
+    shutil.copy(ROOT / "tests/formats/v1/events.out.tfevents.0", folder / "version 1")

@@ -1,0 +1,81 @@
+"""Cards, marks and reports, and the address that leads back to them."""
+
+import re
+
+import pytest
+
+from tests.dashboard.runs import MARKUP
+from tests.dashboard.server import expect, shows, x_of
+
+pytestmark = pytest.mark.xdist_group("dashboard")
+FAULT_LANE, ROLLBACK_LANE = 21, 49
+
+
+def test_a_card_moves_to_its_step_and_opens_the_report_as_text(url, open_tab):
+    tab = open_tab(url, run="troubled")
+    tab.locator(".incident").first.click()
+    shows(tab, "troubled 10-90 grad_norm")
+    expect(tab.locator("#report pre")).to_contain_text(f"`log` in module `{MARKUP}`")
+    expect(tab.locator("#report pre")).to_contain_text("shift = gate[:, :1].log()")
+    expect(tab.locator("img")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "lane", "heading"),
+    [
+        ("troubled", 50, FAULT_LANE, "Step 50 · skipped"),
+        ("troubled", 130, FAULT_LANE, "Step 50 · skipped"),
+        ("troubled", 221, ROLLBACK_LANE, "Step 221 · rolled back"),
+        ("version 1", 9, ROLLBACK_LANE, "First at step 6 · rolled back"),
+    ],
+)
+def test_a_mark_opens_its_incident(url, open_tab, run, step, lane, heading):
+    tab = open_tab(url, run=run)
+    expect(tab.locator("#report")).to_be_hidden()
+    tab.locator("#marks").click(position={"x": x_of(tab, step), "y": lane})
+    expect(tab.locator("#report")).to_be_visible()
+    expect(tab.locator("#report h2")).to_have_text(heading)
+
+
+def test_a_card_says_what_was_done_when(url, open_tab):
+    card = open_tab(url, run="halted").locator(".incident")
+    expect(card.locator("b")).to_have_text("Step 3 · skipped, then halted at step 64")
+    expect(card).to_contain_text("3 times, last at step 64")
+
+
+def test_a_global_step_that_differs_is_explained(url, open_tab):
+    tab = open_tab(url, run="two optimizers")
+    tab.locator(".incident").click()
+    expect(tab.locator(".incident")).to_have_text(re.compile("^Step 30 .*Global step 60"))
+    expect(tab.locator("#report pre")).to_contain_text("global step 60")
+    expect(tab.locator("#report p")).to_contain_text("counts the steps of every optimizer")
+
+
+@pytest.mark.parametrize("size", [(1400, 900), (1280, 600)])
+def test_keys_open_and_close_a_report_and_the_charts_keep_their_zoom_and_size(url, open_tab, page, size):
+    tab = open_tab(url, size, run="troubled")
+    tab.locator(".incident").first.press("Enter")
+    shows(tab, "troubled 10-90")
+    expect(tab.locator("#report")).to_be_focused()
+    boxes = {name: tab.locator(f"#{name}").bounding_box() for name in ("loss", "scale", "heat", "axis")}
+    assert all(boxes[name]["height"] >= least for name, least in {"loss": 80, "scale": 60, "heat": 140}.items())
+    assert boxes["axis"]["y"] + boxes["axis"]["height"] <= size[1]
+    page.keyboard.press("Escape")
+    expect(tab.locator("#report")).to_be_hidden()
+    expect(tab.locator(".incident").first).to_be_focused()
+    assert "steps=10-90" in page.url
+
+
+def test_the_address_holds_the_run_the_incident_the_zoom_and_the_filter(url, open_tab, page):
+    shows(tab := open_tab(url), "overview")
+    tab.locator("#run").select_option("troubled")
+    tab.locator(".incident").last.click()
+    tab.locator("#channel").select_option("weight_norm")
+    tab.locator("#filter").fill("a&b=c #%+")
+    shows(tab, "troubled 181-261 weight_norm")
+    page.reload()
+    shows(tab, "troubled 181-261 weight_norm")
+    expect(tab.locator("#filter")).to_have_value("a&b=c #%+")
+    expect(tab.locator("#report h2")).to_have_text("Step 221 · rolled back")
+    page.go_back()
+    shows(tab, "overview")
