@@ -39,8 +39,8 @@ def write_run(steps, modules):
     modules = [f"model.layers.{index // 10}.part{index % 10}" for index in range(modules)]
     names = [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
     loggers = LightningLoggers(trainer, Console(speaks=True))
-    timeline, layers = Timeline(Records(loggers, "a", [], 0)), LayerValuesWriter(Records(loggers, "b", [], 0))
     scalars = Scalars(loggers, history := RunHistory(), scale=True, gradients=True)
+    timeline, layers = Timeline(Records(loggers, "a", [], 0), history), LayerValuesWriter(Records(loggers, "b", [], 0))
     tracker = HealthTracker(history.health)
     timeline.set_parameters(names)
     scalars.set_parameters(names)
@@ -62,7 +62,7 @@ def write_run(steps, modules):
             values = rng.lognormal(0, 3, (len(modules), 2, 4))
             layers.write(LayerValues(step, modules, [torch.float16] * len(modules), values))
         if faulty or (step + 1) % max(16, column_width(step)) == 0 or step == steps - 1:
-            timeline.flush("running", history.totals, history.health)
+            timeline.flush("running")
     trainer.logger.finalize("success")
     return Path(trainer.logger.log_dir)
 

@@ -53,7 +53,7 @@ class StepMonitor:
         self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
         if timeline and loop.loggers.has_tensorboard:
-            self.timeline = Timeline(Records(loop.loggers, self.fit_id, history.lineage, self.step_number))
+            self.timeline = Timeline(Records(loop.loggers, self.fit_id, history.lineage, self.step_number), history)
         history.lineage.append(self.fit_id)
 
         self._state_check = None  # A guard makes its own checks, and calls `note_state`.
@@ -171,9 +171,8 @@ class StepMonitor:
         if status != "running":
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
-            history, error = self._history, self._error
+            error = self._error
             if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
                 status = "interrupted"  # Lightning turns SIGTERM into such an exit.
             with self._loop.console.attempt("write the NanGuard tab's data"):
-                summary = wording.error_summary(error) if error and status == "failed" else ""
-                self.timeline.flush(status=status, totals=history.totals, health=history.health, error=summary)
+                self.timeline.flush(status, wording.error_summary(error) if error and status == "failed" else "")

@@ -21,15 +21,17 @@ def card(incident: Entry) -> Entry:
     steps_by_action: dict[str, list[int]] = {}
     for at, action in incident["events"]:
         steps_by_action.setdefault(_done(action), []).append(at)
-    where = f"{_STAGES[incident['stage']]} at step" if incident["stage"] in _STAGES else "Step"
-    if steps_by_action and incident["events"][0][0] == step:
-        first, *later = steps_by_action
-        heading = [f"{where} {step:,}", first]
-    else:  # Only the strongest action is known, and not when it was taken.
-        heading = [f"{'First at step' if count > 1 else where} {step:,}"]
-        heading.append(_done(incident["action"]))
-        later = list(steps_by_action)
-    then, details = [f"{done} at {_steps(steps_by_action[done])}" for done in later], []
+    if (
+        incident["events"] and incident["events"][0][0] != step
+    ):  # It began before a resume, in records that are elsewhere.
+        steps_by_action = {"began": [step]} | steps_by_action
+    if incident["stage"] != "train":  # Outside a fit, the step is whatever the Trainer happens to be at.
+        where = _STAGES.get(incident["stage"], "Evaluation") + (f" at step {step:,}" if step else "")
+    else:
+        where = f"{'First at step' if count > 1 and not steps_by_action else 'Step'} {step:,}"
+    first, *later = steps_by_action or [_done(incident["action"])]  # Format version 1 has only the strongest action.
+    heading = ", then ".join([f"{where} · {first}", *(f"{done} at {_steps(steps_by_action[done])}" for done in later)])
+    details = []
     if count > 1:
         last = max((at for at, _ in incident["events"]), default=step)
         details.append(f"{count:,} times" + (f", last at step {last:,}" if last > step else ""))
@@ -46,8 +48,7 @@ def card(incident: Entry) -> Entry:
             " of every optimizer."
         )
     kept = {key: incident[key] for key in ("id", "step", "stage", "action", "count", "title")}
-    story = ", then ".join([" · ".join(heading), *then])
-    return kept | {"heading": story, "details": details, "note": note, "report": _unwrapped(incident)}
+    return kept | {"heading": heading, "details": details, "note": note, "report": _unwrapped(incident)}
 
 
 def _unwrapped(incident: Entry) -> str:

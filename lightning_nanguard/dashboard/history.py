@@ -82,11 +82,12 @@ def _writers(records: Iterable[Record], kind: str) -> list[tuple[list[Record], i
             by_writer[record.header["started"], record.header["fit"]].append(record)
     writers = [sorted(by_writer[key], key=lambda record: record.header["number"]) for key in sorted(by_writer)]
     firsts = [writer[0].header["first_step"] if kind == "layers" or _trains(writer) else _END for writer in writers]
-    return [(writer, min(firsts[index + 1 :], default=_END)) for index, writer in enumerate(writers)]
+    ends = [_END if first == _END else min(firsts[index + 1 :], default=_END) for index, first in enumerate(firsts)]
+    return list(zip(writers, ends, strict=True))
 
 
 def _trains(writer: list[Record]) -> bool:
-    """`validate`, `test` and `predict` write no steps, and replace none."""
+    """`validate`, `test` and `predict` write no steps, so they neither replace nor are replaced."""
     return any(len(record.arrays["steps"]) for record in writer)
 
 

@@ -48,15 +48,13 @@ def rebuilt(history: History) -> list[Summary]:
 
 
 def _latest(summaries: list[Summary]) -> Summary:
-    """The last fit's summary, with the faults of any `validate`, `test` or `predict` that followed it."""
-    latest, *later = sorted(summaries, key=lambda summary: summary["started"])
-    for summary in later:
-        if summary["trained"] or summary["status"] in ("halted", "failed"):
-            latest = summary
-            continue
-        faults = max(each["totals"].get("evaluation_faults", 0) for each in (latest, summary))
-        latest = latest | {"totals": latest["totals"] | {"evaluation_faults": faults}}
-    return latest
+    """The last fit's summary, with the faults of any `validate`, `test` or `predict` in its folder."""
+    decisive = [each for each in summaries if each["trained"] or each["status"] in ("halted", "failed")]
+    latest = max(decisive or summaries, key=lambda each: each["started"])
+    faults = max(
+        each["totals"].get("evaluation_faults", 0) for each in summaries if each is latest or not each["trained"]
+    )
+    return latest | {"totals": latest["totals"] | {"evaluation_faults": faults}}
 
 
 def _counts(totals: Mapping[str, int]) -> str:
@@ -81,7 +79,7 @@ def _row(run: Run, age: float) -> dict[str, Any]:
     if status == "running" and age > max(_LEAST_SILENCE_SECONDS, _GAPS_OF_SILENCE * summary["longest_gap"]):
         status = "silent"
     verdict = assess(health, summary["totals"], status, summary["error"])
-    healths = [health, *(each["health"] for each in summaries if each["started"] > summary["started"])]
+    healths = [health, *(each["health"] for each in summaries if not each["trained"])]
     firsts = [step for step in (verdict.since, *(each.first_trouble for each in healths)) if step is not None]
     return {
         "verdict": vars(verdict) | {"totals": _counts(summary["totals"])},

@@ -2,14 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.core.health import Health
+from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Action, Incident, finding_of
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
@@ -56,8 +56,8 @@ class Timeline:
     each, urgent writes draw on an allowance, which grows back with time.
     """
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, records: Records, history: RunHistory) -> None:
+        self._records, self._history = records, history
         self._header: dict[str, Any] = {}
         self._columns = Columns([])
         self._incidents: dict[str, Incident] = {}
@@ -115,18 +115,18 @@ class Timeline:
     def _allowance_at(self, now: float) -> float:
         return min(_URGENT_WRITES, self._allowance + (now - self._written_at) / _SECONDS_PER_URGENT_WRITE)
 
-    def flush(self, status: str, totals: Mapping[str, int], health: Health | None = None, error: str = "") -> None:
+    def flush(self, status: str, error: str = "") -> None:
         now = time.monotonic()
         self._allowance = max(0, self._allowance_at(now) - self._urgent)
         self._longest_gap = max(self._longest_gap, now - self._written_at)
         self._written_at, self._flush_at, self._unwritten, self._urgent = now, now + _FLUSH_SECONDS, 0, False
         arrays = self._columns.take() | {"marks": np.array(self._marks, np.int64).reshape(-1, 2)}
-        common = {"status": status, "totals": dict(totals)}
+        common = {"status": status, "totals": self._history.totals}
         incidents = [_summary(each) | {"events": self._events.pop(key, [])} for key, each in self._incidents.items()]
         header = common | self._header | {"kind": "steps", "incidents": incidents}
         summary = {
             "kind": "summary",
-            "health": asdict(health or Health()),
+            "health": asdict(self._history.health),
             "error": error,
             "trained": self._begun,
             "longest_gap": self._longest_gap,

@@ -21,7 +21,7 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.integration.loggers import LightningLoggers
 from lightning_nanguard.reporting import timeline
-from tests.helpers import ROOT, Gate, Manual, Model, Sabotage, amp, fit, guarded, make_batches
+from tests.helpers import ROOT, Gate, Manual, Model, Sabotage, amp, fit, guarded, loader, make_batches, make_trainer
 
 MARKUP = "<img src=x onerror=alert(1)>"
 CULPRITS = {1101: "extra.200", 1102: "extra.7", 1103: "extra.90"}
@@ -58,6 +58,13 @@ class Shifted(Model):
 
     def loss(self, batch):
         return super().loss(batch) + (1e8 if self.global_step >= self.at else 0)
+
+
+class Evaluated(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch))
+
+    test_step = validation_step
 
 
 def board(folder, name):
@@ -116,6 +123,13 @@ def write(folder):
     fit(Model(), make_batches(20), GradientMonitor(), Sabotage([19]), **board(folder, "monitored"))
     callbacks = [GradientMonitor(), Sabotage([19]), ActivationMonitor(every_n_steps=10)]
     fit(Model(), make_batches(40), *callbacks, **board(folder, "nan layers"))
+
+    bad = loader(make_batches(4, {1: "forward", 2: "forward"}))
+    trainer = make_trainer(NanGuardCallback(), max_epochs=2, **board(folder, "validated"))
+    trainer.fit(Evaluated(), loader(make_batches(20)), bad)
+    run("trained and tested", Model(), make_batches(20))
+    for name in ("tested", "trained and tested"):
+        make_trainer(NanGuardCallback(), **board(folder, name)).test(Evaluated(), bad, verbose=False)
 
     with contextlib.suppress(ZeroDivisionError):
         run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError(MARKUP))))

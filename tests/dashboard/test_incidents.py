@@ -8,7 +8,7 @@ from tests.dashboard.runs import MARKUP
 from tests.dashboard.server import expect, shows, x_of
 
 pytestmark = pytest.mark.xdist_group("dashboard")
-FAULT_LANE, ROLLBACK_LANE = 21, 49
+FAULT_LANE, EVALUATION_LANE, ROLLBACK_LANE = 21, 35, 49
 
 
 def test_a_card_moves_to_its_step_and_opens_the_report_as_text(url, open_tab):
@@ -26,6 +26,7 @@ def test_a_card_moves_to_its_step_and_opens_the_report_as_text(url, open_tab):
         ("troubled", 50, FAULT_LANE, "Step 50 · skipped"),
         ("troubled", 130, FAULT_LANE, "Step 50 · skipped"),
         ("troubled", 221, ROLLBACK_LANE, "Step 221 · rolled back"),
+        ("validated", 39, EVALUATION_LANE, "Validation at step 19 · warned"),
         ("version 1", 9, ROLLBACK_LANE, "First at step 6 · rolled back"),
     ],
 )
@@ -41,6 +42,15 @@ def test_a_card_says_what_was_done_when(url, open_tab):
     card = open_tab(url, run="halted").locator(".incident")
     expect(card.locator("b")).to_have_text("Step 3 · skipped, then halted at step 64")
     expect(card).to_contain_text("3 times, last at step 64")
+
+
+def test_a_test_on_its_own_shows_its_incidents_and_takes_no_steps_from_a_fit(url, open_tab):
+    tab = open_tab(url, run="tested")
+    expect(tab.locator("#charts")).to_be_hidden()
+    tab.locator(".incident").click()
+    expect(tab.locator("#report h2")).to_have_text("Test · warned")
+    shows(open_tab(url, run="trained and tested"), "trained and tested 0-20")
+    expect(tab.locator(".incident")).to_have_count(1)
 
 
 def test_a_global_step_that_differs_is_explained(url, open_tab):

@@ -23,6 +23,9 @@ VERDICTS = {
     "resumed": ("fair", "Occasional faults; the last at step 64 90 steps", "finished"),
     "troubled": ("fair", "Recovered; last trouble at step 221 300 steps, .* 3 faults, [1-9].* 1 rollback", "finished"),
     "version 1": ("bad", "In trouble since step 2 3 of the last 12 steps were faults", "finished"),
+    "validated": ("fair", "4 faults in evaluation 40 steps, 0 skipped, 0 faults, .* 4 evaluation faults", "finished"),
+    "tested": ("fair", "2 faults in evaluation", "finished"),
+    "trained and tested": ("fair", "2 faults in evaluation 20 steps", "finished"),
     "layers alone": ("unknown", "Layer values only", "last wrote"),
 }
 
