@@ -58,14 +58,14 @@ def _latest(summaries: list[Summary]) -> Summary:
 
 
 def _counts(totals: Mapping[str, int]) -> str:
-    training = [
+    counts = [
         wording.count(totals["steps"], "step"),
         f"{totals['skipped_steps']:,} skipped",
         wording.count(totals["faults"], "fault"),
         wording.count(totals["overflows"], "routine overflow"),
         wording.count(totals["rollbacks"], "rollback"),
     ]
-    return ", ".join([*(training if totals["steps"] else []), *further_counts(totals)])
+    return ", ".join([*counts, *further_counts(totals)]) if totals["steps"] else ""
 
 
 def _row(run: Run, age: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ const TALLEST_ROW = 28;
 
 export const CHANNELS = {
   grad_norm: "Gradient norm",
-  nonfinite: "Non-finite fraction of the gradient",
+  nonfinite: "Gradient: non-finite fraction",
   weight_norm: "Weight norm",
   output_peak: "Layer output: largest magnitude",
   output_headroom: "Layer output: headroom",
@@ -66,6 +66,7 @@ export class HeatMap {
     this.cells = new Uint16Array(text.length / 2);
     for (let i = 0; i < this.cells.length; i++) this.cells[i] = text.charCodeAt(2 * i) | (text.charCodeAt(2 * i + 1) << 8);
     this.buckets = this.cells.length / names.length;
+    this.greatestHeight = names.length * TALLEST_ROW;
     this.lowIsWorse = channel.endsWith("headroom");
   }
 

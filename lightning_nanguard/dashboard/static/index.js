@@ -169,6 +169,7 @@ function showRun(run) {
   $("#reset").disabled = !place.steps;
   $("#marks").hidden = $("#loss").hidden = !data.has_steps;
   $("#scale").hidden = !data.scale.some(Boolean);
+  $("#heat").style.maxHeight = `${heat?.greatestHeight ?? 0}px`;
   $("#chartless").hidden = data.has_steps || Boolean(heat);
   $("#charts").hidden = !$("#chartless").hidden;
   showIncidents(data.incidents, openIncident(), actions.openCard);
@@ -235,7 +236,8 @@ export async function render() {
   }
   document.querySelectorAll("canvas").forEach((canvas) => followPointer(canvas, state, actions));
   followKeys($("#charts"), state, actions);
-  new ResizeObserver(draw).observe($("#heat"));
+  const resizes = new ResizeObserver(draw);
+  for (const id of ["#loss", "#heat"]) resizes.observe($(id));
   followAddress();
   followTheme();
   await poll();
