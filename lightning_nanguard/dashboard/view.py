@@ -11,6 +11,7 @@ from lightning_nanguard.core.formats import events
 from lightning_nanguard.dashboard import cards
 from lightning_nanguard.dashboard.history import Heat, History
 
+_FINITE_NORMS = "finite_grad_norm"
 _MARKS = {
     "overflow": events.OVERFLOW,
     "fault": events.FAULT,
@@ -49,19 +50,23 @@ def _in_faults(history: History) -> Heat:
     return replace(heat, starts=heat.starts[kept], ends=heat.ends[kept], rows=heat.rows[kept])
 
 
+def _channels(history: History) -> list[str]:
+    return [*history.heat, _FINITE_NORMS] if "grad_norm" in history.heat else list(history.heat)
+
+
 def _heat(history: History, channel: str, edges: np.ndarray) -> dict[str, Any] | None:
-    if channel not in history.heat:
+    if channel not in _channels(history):
         channel = next(iter(history.heat), "")
     if not channel:
         return None
-    heat, sampled = history.heat[channel], None
+    heat, sampled = history.heat["grad_norm" if channel == _FINITE_NORMS else channel], None
     cells = _cells(heat, edges, lowest_is_worst=channel.endswith("headroom"))
     if channel == "grad_norm":
         cells[_cells(history.heat["nonfinite"], edges) > events.ZERO] = events.OVERFLOWED
         cells[_cells(_in_faults(history), edges) > events.ZERO] = events.NOT_FINITE
     elif channel == "nonfinite":
         cells = np.maximum(cells, np.minimum(_cells(history.heat["grad_norm"], edges), events.ZERO))
-    else:
+    elif channel != _FINITE_NORMS:
         sampled = [steps[[0, -1]].tolist() if len(steps := heat.starts[s]) else None for s in _overlaps(heat, edges)]
         if channel in events.LAYER_CHANNELS and not channel.endswith("nonfinite"):
             fractions = history.heat[f"{channel.partition('_')[0]}_nonfinite"]
@@ -95,6 +100,6 @@ def view(history: History, start: int | None, stop: int | None, width: int, chan
         "links": {name: cards.links(history.incidents, name, steps, edges) for name, steps in marked.items()},
         "resumes": history.resumes,
         "incidents": list(map(cards.card, history.incidents)),
-        "channels": list(history.heat),
+        "channels": _channels(history),
         "heat": _heat(history, channel, edges),
     }

@@ -13,7 +13,7 @@ from lightning_nanguard.reporting.rates import RecentRate
 from lightning_nanguard.runtime.loop import Loggers
 
 _MAX_BLOCKS = 32
-_FIRST_TAGS, _MOST_TAGS_FOR_OVERFLOWS, _MOST_TAGS = 32, 64, 96
+_FIRST_TAGS, _MOST_TAGS_FOR_OVERFLOWS, _MOST_TAGS = 32, 48, 64
 _TAGS_PER_STEP = 4
 
 

@@ -47,6 +47,11 @@ def test_nonfinite_weights_and_layer_values_are_red(url, open_tab, run, channel,
     assert tooltip_at(tab, step, painted(tab, "#heat", "fault", step)[2]).startswith(f"{name}: not finite")
 
 
+def test_the_norms_can_be_seen_without_the_red(url, open_tab):
+    assert painted(open_tab(url, run="many records"), "#heat", "fault", 595)
+    assert not painted(open_tab(url, run="many records", channel="finite_grad_norm"), "#heat", "fault", 595)
+
+
 def test_weights_are_no_longer_red_after_a_rollback(url, open_tab):
     assert not painted(open_tab(url, run="troubled", channel="weight_norm"), "#heat", "fault", 223)
 

@@ -13,10 +13,16 @@ export const withCode = (text) => text.split("`").map((part, index) => (index % 
 
 const shown = new WeakMap();
 
+// Unlike the selection's other properties, its ranges can be read without laying out the page.
+function isSelected(node) {
+  const range = getSelection().rangeCount && getSelection().getRangeAt(0);
+  return range && !range.collapsed && range.intersectsNode(node);
+}
+
 /** Fills a node with `build(value)`, unless it shows that value already or the user has selected text in it. */
 export function put(node, value, build = (text) => [text]) {
-  const [key, selection] = [JSON.stringify(value), getSelection()];
-  if (shown.get(node) === key || (!selection.isCollapsed && selection.containsNode(node, true))) return;
+  const key = JSON.stringify(value);
+  if (shown.get(node) === key || (shown.has(node) && isSelected(node))) return;
   shown.set(node, key);
   node.replaceChildren(...build(value));
 }

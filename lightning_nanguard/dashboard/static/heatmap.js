@@ -13,6 +13,7 @@ const TALLEST_ROW = 28;
 
 export const CHANNELS = {
   grad_norm: "Gradient norm",
+  finite_grad_norm: "Gradient norm: finite values only",
   nonfinite: "Gradient: non-finite fraction",
   weight_norm: "Weight norm",
   output_peak: "Layer output: largest magnitude",
