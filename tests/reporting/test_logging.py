@@ -166,7 +166,7 @@ def test_the_first_overflow_is_explained_with_its_numbers(caplog):
 def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog, recwarn):
     guarded(Model(), make_batches(3))
     counts = "3 steps, 3 applied and 0 skipped; 0 faults, 0 routine overflows, 0 rollbacks."
-    assert caplog.messages[-1] == f"NanGuard: Healthy. {counts}"
+    assert caplog.messages[-1] == f"NanGuard: {counts} Healthy."
     assert not ours(recwarn)
     guarded(Model(), make_batches(3, {1: "input"}))
     assert "2 applied and 1 skipped; 1 fault," in ours(recwarn)[-1]
@@ -174,12 +174,12 @@ def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog,
     assert "No step was applied" in ours(recwarn)[-1]
 
 
-def test_the_last_line_leads_with_the_verdict_and_keeps_the_cut_of_the_learning_rate(recwarn):
+def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_rate(recwarn):
     guarded(Model(), make_batches(5), Sabotage([4]), guard={"action": "warn"})
-    assert ours(recwarn)[-1].startswith("NanGuard: In trouble since step 4: NaN or Inf in net.4.weight. 5 steps, 5 ")
+    assert ours(recwarn)[-1].endswith("0 rollbacks. In trouble since step 4: NaN or Inf in net.4.weight.")
     guarded(Model(), make_batches(30), Sabotage([2, 5]))
-    assert ours(recwarn)[-1].startswith("NanGuard: Recovered; last trouble at step 6. 30 steps, 28 applied")
-    assert ours(recwarn)[-1].endswith("2 rollbacks. The learning rate was cut to as little as 0.5 of its own.")
+    assert ours(recwarn)[-1].startswith("NanGuard: 30 steps, 28 applied")
+    assert ours(recwarn)[-1].endswith("cut to as little as 0.5 of its own. Recovered; last trouble at step 6.")
 
 
 def test_detect_anomaly_gets_a_warning():
