@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = -m pytest -q -n 2
 
-.PHONY: demo test bench bench-t5 test-versions test-oldest test-newest
+.PHONY: demo test bench bench-t5 test-loggers test-versions test-oldest test-newest
 
 demo: $(VENV)/.package
 	$(BIN)/nanguard demo
@@ -23,6 +23,11 @@ bench: $(VENV)/.bench
 
 bench-t5: $(VENV)/.test
 	$(BIN)/python -m benchmarks.flan_t5 $(ARGS)
+
+# Weights & Biases offline, and MLflow on files. They are heavy, so CI leaves them out.
+test-loggers: $(VENV)/.test
+	$(INSTALL) --upgrade --target .venvs/loggers wandb mlflow-skinny
+	PYTHONPATH=.venvs/loggers $(BIN)/python -m pytest -q tests/integration/test_loggers.py
 
 # The ends of the ranges in pyproject.toml. They download gigabytes, so CI leaves them out.
 test-versions: test-oldest test-newest

@@ -43,7 +43,7 @@ class Reports:
         run_id, timeline = uuid.uuid4().hex[:12], None
         dirpath = loop.ranks.broadcast(config.folder or loop.default_dirpath(run_id))
         if loop.loggers.has_tensorboard:
-            timeline = Timeline(Records(loop.loggers, run_id, history.lineage, loop.step_number))
+            timeline = Timeline(Records(loop.loggers, run_id, history.lineage, loop.step_number), history)
             timeline.set_parameters([])
         return cls(Incidents(loop, history, dirpath, timeline, notify), timeline, loop.step_number)
 
@@ -114,6 +114,8 @@ class EvaluationGuard:
     def _report(self, diagnosis: Diagnosis, outcome: Outcome) -> Incident:
         self._faults += 1
         self._history.evaluation_faults += 1
+        if self._reports.timeline:
+            self._reports.timeline.mark(self._reports.step, events.EVALUATION)
         trouble = Trouble(reading=Reading(Verdict.FAULT, math.nan, None, math.nan, []))
         return self._reports.incidents.report(diagnosis, trouble, outcome, self._reports.step)
 
@@ -123,5 +125,4 @@ class EvaluationGuard:
         self._loop.loggers.scalars(reports.step, {tags.SCALARS + "evaluation_faults": float(total)}, {})
         if reports.timeline:
             with self._loop.console.attempt("write the NanGuard tab's data"):
-                reports.timeline.mark(reports.step, events.FAULT)
-                reports.timeline.flush(status=status, totals=vars(self._history.stats))
+                reports.timeline.flush(status)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from lightning_nanguard.core.health import Health
 from lightning_nanguard.core.records import Cause, Incident, Stage, Stats, is_same
 from lightning_nanguard.core.trouble import Verdict
 
@@ -29,12 +30,17 @@ class RunHistory:
     """The topics that are explained only once in a run."""
     lineage: list[str] = field(default_factory=list)
     """The ids of the fits that make up the run, by which the tab joins them."""
+    health: Health = field(default_factory=Health)
 
     @property
     def stats(self) -> Stats:
         return Stats(
             self.steps, self.faults, self.overflows, self.skipped_steps, self.rollbacks, self.evaluation_faults
         )
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return vars(self.stats) | {"applied": self.applied}
 
     def count(self, verdict: Verdict, skipped: bool) -> None:
         self.steps += 1
