@@ -105,8 +105,8 @@ class StepMonitor:
         is_spike = self._tracker.add(self.step_number, reading.verdict, skipped, reading.loss)
         if self._state_check is not None:
             self._watch_without_guard(reading, is_spike)
-        if reading.verdict is Verdict.OVERFLOW and self._explains_overflows:
-            self.notices.overflow(self.step_number, reading)
+        if self._explains_overflows:
+            self.notices.follow_overflows(self.step_number, reading)
 
     def _watch_without_guard(self, reading: Reading, is_spike: bool) -> None:
         if is_spike and self.timeline:

@@ -158,9 +158,14 @@ def test_the_first_overflow_is_explained_with_its_numbers(caplog):
     made = make_batches(8)
     loss = Model().loss(made[0]).item()
     assert guarded(Model(), made, plugins=[amp(2.0**20)]).stats.overflows > 1
-    (text,) = [record.message for record in caplog.records if "This is normal" in record.message]
+    (text,) = [record.message for record in caplog.records if "the AMP scaler skipped step 0" in record.message]
     product = re.search(f"{loss:.3g} x 1,048,576 = ([0-9,]+)", text)[1]
     assert int(product.replace(",", "")) == pytest.approx(loss * 2**20, rel=1e-2)
+
+
+def test_an_overflow_that_no_smaller_scale_cures_is_not_explained_away(caplog):
+    guarded(Model(), make_batches(9, dict.fromkeys(range(7), "backward")), plugins=[amp(8.0)])
+    assert not any("finds its range" in message for message in caplog.messages)
 
 
 def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog, recwarn):
