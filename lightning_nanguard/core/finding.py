@@ -10,7 +10,11 @@ from lightning_nanguard.core import wording
 Fact = tuple[str, str]
 """A label, and what was measured."""
 
+PATCH = "Patch"
+"""The label of a patch's changed lines, which are shown one by one as they are."""
+
 _WIDTH = 110
+_PATCH_LINES = 10
 _LABEL_WIDTH = 12
 # These hold paths and code to click on or paste, which wrapping would break.
 _VERBATIM = {"Where", "Called from", "In backward", "Source", "Paste", "Saved in"}
@@ -33,11 +37,19 @@ class Finding:
         lines = _wrap(prefix + self.headline, "", "  ")
         for label, text in self.facts:
             start = f"  {'' if label == 'Source' else label:<{_LABEL_WIDTH}}"
-            if label in _VERBATIM:
+            if label == PATCH:
+                lines += _patch_lines(text.split("\n"), start)
+            elif label in _VERBATIM:
                 lines.append(start + ("    " if label == "Source" else "") + text.replace("\n", " "))
             else:
                 lines += _wrap(text, start, " " * len(start))
         return wording.printable("\n".join(lines))
+
+
+def _patch_lines(lines: list[str], start: str) -> list[str]:
+    if len(lines) > _PATCH_LINES:
+        lines = [*lines[: _PATCH_LINES - 1], f"and {len(lines) - _PATCH_LINES + 1} more lines"]
+    return [(" " * len(start) if index else start) + line for index, line in enumerate(lines)]
 
 
 def _wrap(text: str, start: str, margin: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""Edits of the user's source that a replay has tested. `Repairer` is the way in."""

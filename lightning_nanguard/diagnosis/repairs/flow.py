@@ -1,0 +1,181 @@
+"""Records a replay's forward ops: which expression called each, what it read, and the range of what it gave."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
+from lightning_nanguard.runtime import containers, internals, source, tensors
+
+_UNWRITTEN = ("empty", "new_empty", "resize")
+
+
+class Values(NamedTuple):
+    """`low` and `high` bound the finite values. `zeros` is the share that are 0."""
+
+    dtype: torch.dtype
+    size: int
+    low: float = 0.0
+    high: float = 0.0
+    zeros: float = 0.0
+    nan: bool = False
+    inf: bool = False
+    are_integers: bool = False
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def are_finite(self) -> bool:
+        return not (self.nan or self.inf)
+
+
+class Place(NamedTuple):
+    """An instruction of the user's code."""
+
+    code: CodeType
+    offset: int
+    line: int
+
+    @property
+    def span(self) -> tuple[int | None, ...]:
+        """First line, last line, first column and last column."""
+        return next(islice(self.code.co_positions(), self.offset // 2, None))
+
+
+class Operand(NamedTuple):
+    values: Values
+    producer: "Op | None" = None
+    name: str | None = None
+    """Of the batch's field or the module's tensor, if no op made it."""
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    place: Place | None
+    """The innermost frame of the user's own code."""
+    line: tuple[str, int] | None
+    """The innermost line outside torch and Lightning, which may be a library's."""
+    is_direct: bool
+    """Whether no library's Python code lies between `place` and the op."""
+    inputs: list[Operand]
+    numbers: dict[str, float]
+    result: Values
+    consumers: list["Op"] = field(default_factory=list)
+
+    @property
+    def producers(self) -> list["Op"]:
+        return [operand.producer for operand in self.inputs if operand.producer is not None]
+
+    def upstream(self, limit: int) -> list["Op"]:
+        return _nearest(self, lambda op: op.producers, limit)
+
+    def downstream(self, limit: int) -> list["Op"]:
+        return _nearest(self, lambda op: op.consumers, limit)
+
+
+def _nearest(start: Op, neighbours: Callable[[Op], Iterable[Op]], limit: int) -> list[Op]:
+    found: dict[Op, None] = {}
+    waiting = deque(neighbours(start))
+    while waiting and len(found) < limit:
+        if (op := waiting.popleft()) not in found:
+            found[op] = None
+            waiting += neighbours(op)
+    return list(found)
+
+
+class Flow(ReplayMode):
+    """It keeps numbers and no tensors. Views are left out, so an op leads to the last that wrote to its input."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        super().__init__(deadline)
+        self.ops: list[Op] = []
+        self.namespaces: dict[CodeType, tuple[dict[str, Any], object]] = {}
+        """The globals and the `self` of each of the user's functions that led to an op."""
+        self.numpy_errors: list[tuple[str, Place]] = []
+        self._producers: dict[int | None, Op] = {}
+        self._names: dict[int | None, str] = {}
+
+    def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
+        super().prepare(module_contents, batch)
+        self._names = {storage_of(tensor): name for name, tensor in containers.named_tensors(batch).items()}
+
+    def note_numpy_error(self, kind: str, flag: int) -> None:
+        """A handler for `numpy.errstate`."""
+        if (place := self._here()[0]) is not None:
+            self.numpy_errors.append((kind, place))
+
+    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        name = op.overloadpacket.__name__.strip("_")
+        is_view = op.is_view and name != "lift_fresh"
+        if is_view or name.startswith(_UNWRITTEN) or internals.running_node() is not None:
+            return op(*args, **kwargs)
+        inputs = [self._operand(tensor, name == "div") for tensor in containers.tensors_in(named)]
+        result = op(*args, **kwargs)
+        if outputs := containers.tensors_in(result) or written:
+            numbers = {key: value for key, value in named.items() if type(value) in (int, float)}
+            made = Op(name, *self._here(), [] if name == "lift_fresh" else inputs, numbers, _measure(outputs[0]))
+            self.ops.append(made)
+            for producer in made.producers:
+                producer.consumers.append(made)
+            self._producers |= {key: made for output in outputs if (key := storage_of(output)) is not None}
+        return result
+
+    def _operand(self, tensor: Tensor, is_divided: bool) -> Operand:
+        producer = self._producers.get(key := storage_of(tensor))
+        is_known = producer is not None and producer.result[:2] == (tensor.dtype, tensor.numel()) and not is_divided
+        values = producer.result if producer and is_known else _measure(tensor, look_for_integers=is_divided)
+        return Operand(values, producer, None if producer else self._names.get(key))
+
+    def _here(self) -> tuple[Place | None, tuple[str, int] | None, bool]:
+        place = line = None
+        inner: FrameType | None = None
+        is_direct = False
+        for frame in source.frames():
+            code = frame.f_code
+            owner = source.owner(code.co_filename)
+            if owner != "framework":
+                line = line or (code.co_filename, frame.f_lineno)
+            if owner == "user":
+                if place is None:
+                    place, is_direct = Place(code, frame.f_lasti, frame.f_lineno), _is_dispatching(inner)
+                if code not in self.namespaces:
+                    self.namespaces[code] = (frame.f_globals, frame.f_locals.get("self"))
+            inner = frame
+        return place, line, is_direct
+
+
+def _is_dispatching(frame: FrameType | None) -> bool:
+    """Whether a frame is part of the way from a tensor's operator or method to a dispatch mode."""
+    return frame is None or frame.f_globals.get("__name__") in (
+        "torch._compile",
+        "torch._tensor",
+        ReplayMode.__module__,
+    )
+
+
+def _measure(tensor: Tensor, look_for_integers: bool = False) -> Values:
+    dtype, size = tensor.dtype, tensor.numel()
+    if not size or tensor.is_meta or tensor.is_quantized:
+        return Values(dtype, size)
+    numbers = tensors.values(tensor)
+    if not numbers.numel():
+        return Values(dtype, size)
+    low, high = (float(bound) for bound in torch.aminmax(numbers))
+    zeros = 1 - int(numbers.count_nonzero()) / numbers.numel() if low <= 0 <= high or math.isnan(low) else 0.0
+    if math.isfinite(low) and math.isfinite(high):
+        are_integers = look_for_integers and (not numbers.is_floating_point() or not numbers.frac().any())
+        return Values(dtype, size, low, high, zeros, are_integers=are_integers)
+    finite = numbers[numbers.isfinite()]
+    low, high = (float(bound) for bound in torch.aminmax(finite)) if finite.numel() else (0.0, 0.0)
+    return Values(dtype, size, low, high, zeros, bool(numbers.isnan().any()), bool(numbers.isinf().any()))

@@ -1,0 +1,88 @@
+"""Says where the 0 or the huge value that the culprit was given came from."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.diagnosis.repairs.flow import Flow, Op, Operand, Place
+from lightning_nanguard.diagnosis.repairs.table import SATURATING
+
+_HUGE = 50
+_JUMP = 4
+_NEEDS_NONZERO = ("log", "log2", "log10", "div", "reciprocal", "sqrt", "rsqrt", "pow", "xlogy")
+_UNDERFLOWS = ("exp", "exp2", *SATURATING)
+_MAKES_ZEROS = ("sub", "rsub", "add", "relu", "clamp", "clamp_min")
+_STEPS = 30
+
+Kind = Literal["numpy", "underflow", "saturation", "zero", "huge"]
+
+
+@dataclass(frozen=True)
+class Lead:
+    kind: Kind
+    text: str
+
+
+def _at(place: Place | None) -> str:
+    return f" ({os.path.basename(place.code.co_filename)}:{place.line})" if place else ""
+
+
+def _named(op: Op) -> str:
+    return f"`{op.name}`{_at(op.place)}"
+
+
+def follow(flow: Flow, culprit: Op) -> Lead | None:
+    if not culprit.result.are_finite and all(operand.producer is None for operand in culprit.inputs):
+        from_outside = not culprit.inputs or not all(operand.values.are_finite for operand in culprit.inputs)
+        if from_outside and flow.numpy_errors:
+            kind, place = flow.numpy_errors[0]
+            return Lead("numpy", f"NumPy reported `{kind}`{_at(place)}")
+    if not (
+        inputs := [operand for operand in culprit.inputs if operand.values.dtype.is_floating_point or operand.producer]
+    ):
+        return None
+    if culprit.name in _NEEDS_NONZERO and inputs[-1].values.zeros and culprit.numbers.get("exponent", 0) < 1:
+        return _zero(inputs[-1])
+    largest = max(inputs, key=lambda operand: operand.values.peak)
+    text = _growth(largest) if largest.values.peak > _HUGE or culprit.name in _UNDERFLOWS else ""
+    return Lead("huge", text) if text else None
+
+
+def _zero(operand: Operand) -> Lead | None:
+    for _ in range(_STEPS):
+        if (op := operand.producer) is None:
+            return Lead("zero", f"the 0 is in `{operand.name}`") if operand.name else None
+        if op.name in _UNDERFLOWS and op.inputs[0].values.are_finite:
+            given = op.inputs[0].values
+            span = f"from {wording.number(given.low)} to {wording.number(given.high)}"
+            text = f"{_named(op)} underflowed to 0, on values {span}"
+            return Lead(
+                "underflow" if "exp" in op.name else "saturation",
+                "; ".join(filter(None, [text, _growth(op.inputs[0])])),
+            )
+        saturated = [each for each in op.producers if each.name in SATURATING and each.result.high == 1]
+        if op.name in _MAKES_ZEROS and saturated:
+            peak = wording.number(saturated[0].inputs[0].values.high)
+            return Lead("saturation", f"{_named(saturated[0])} rounded to 1, on values up to {peak}")
+        with_zeros = [each for each in op.inputs if each.values.zeros]
+        if not with_zeros or op.name in _MAKES_ZEROS:
+            return Lead("zero", f"the 0 comes from {_named(op)}")
+        operand = max(with_zeros, key=lambda each: each.values.zeros)
+    return None
+
+
+def _growth(operand: Operand) -> str:
+    """Follow the largest values upstream, to the op that made them grow the most."""
+    jumps = []
+    for _ in range(_STEPS):
+        if (op := operand.producer) is None or not op.inputs:
+            break
+        operand = max(op.inputs, key=lambda each: each.values.peak)
+        jumps.append((op.result.peak / max(operand.values.peak, 1), op, operand.values.peak))
+    factor, op, before = max(jumps, key=lambda jump: jump[0], default=(0, None, 0))
+    if operand.name and operand.values.peak > max(factor, _HUGE):
+        return f"`{operand.name}` holds values as large as {wording.number(operand.values.peak)}"
+    if op is None or factor < _JUMP:
+        return ""
+    return f"the values grew most in {_named(op)}, from {wording.number(before)} to {wording.number(op.result.peak)}"
