@@ -32,9 +32,16 @@ def read(scope: Scope, node: ast.AST, name: str) -> Term | None:
     last = callee[-1] if isinstance(callee, nn.Sequential) and len(callee) else callee
     if type(last) is not _MODULES[name]:
         return _behind_call(scope, node, callee, name)
-    given = ", ".join(map(ast.unparse, node.args))
-    logits = node.args[0] if last is callee else expression(f"{ast.unparse(node.func)}[:-1]({given})")
-    return Term(name, [logits, ast.Constant(last.dim)] if isinstance(last, nn.Softmax) else [logits])
+    dims: list[ast.expr] = [ast.Constant(last.dim)] if isinstance(last, nn.Softmax) else []
+    if last is callee:
+        return Term(name, [*node.args, *dims])
+    all_but_last = Edit(*scope.source.span(node.func), f"{ast.unparse(node.func)}[:-1]")
+    return Term(name, [node, *dims], moved=(all_but_last, _applied_after(node, scope, name, dims)))
+
+
+def _applied_after(call: ast.Call, scope: Scope, name: str, dims: list[ast.expr]) -> Edit:
+    end = scope.source.span(call)[1]
+    return Edit(end, end, f".{name}({', '.join(map(ast.unparse, dims))})")
 
 
 def _first_match(patterns: list[str], node: ast.expr, scope: Scope) -> Match | None:
@@ -70,9 +77,8 @@ def _behind_call(scope: Scope, call: ast.Call, callee: object, name: str) -> Ter
         return Term(name, [logits, *dims])
     editor = Editor(inner)
     editor.rewrite(found, {"whole": "logits"})
-    suffix = f".{name}({', '.join(map(ast.unparse, dims))})"
-    ends = [scope.source.span(other)[1] for other in _calls_like(call, scope)]
-    return Term(name, [call, *dims], moved=(*editor.edits(), *(Edit(end, end, suffix) for end in ends)))
+    callers = [_applied_after(other, scope, name, dims) for other in _calls_like(call, scope)]
+    return Term(name, [call, *dims], moved=(*editor.edits(), *callers))
 
 
 def _scope_of(function: object, caller: Scope) -> Scope | None:

@@ -27,6 +27,8 @@ class Candidate:
     kind: Kind
     moves_activation: bool
     """Whether a function returns logits in it, where it returned probabilities."""
+    follows_exp: bool
+    """Whether the culprit is an `exp`, or comes just after one."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class _Site:
     scope: Scope
 
     def match(self, repair: Repair) -> Match | None:
-        if not repair.when(self.evidence):
+        if repair.for_numpy != bool(self.evidence.op.numpy_error) or not repair.when(self.evidence):
             return None
         return patterns.match(repair.pattern, self.node, self.scope, activations.read)
 
@@ -50,6 +52,7 @@ class Candidates:
     def __init__(self, flow: Flow, culprits: list[Op], usual: Flow | None, unchanged_since: float) -> None:
         self._flow, self._culprits, self._unchanged_since = flow, culprits, unchanged_since
         self._usual = {(op.place, op.name): op for op in usual.ops} if usual else {}
+        self._follows_exp = any(op.name == "exp" for op in (culprits[0], *culprits[0].upstream(4)))
         self._files: dict[str, SourceFile] = {}
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -58,8 +61,7 @@ class Candidates:
         before, after = self._sites(culprit.upstream(_OPS_UPSTREAM)), self._sites(culprit.downstream(_OPS_DOWNSTREAM))
         seen = set()
         for repair in REPAIRS:
-            # An exact form often takes in the op after the culprit, as `softplus` does the `log` after an `exp`.
-            sites = own + after * (repair.kind in ("rewrite", "mask") and "anything" not in repair.pattern)
+            sites = own + after * repair.looks_downstream
             for site in sites + before * repair.upstream:
                 for candidate in self._apply(repair, site, after):
                     if candidate.text not in seen and candidate.text != candidate.file.text:
@@ -80,7 +82,8 @@ class Candidates:
             function = next((outer for outer in file.around(node) if isinstance(outer, ast.FunctionDef)), None)
             if function is not None and node not in sites:
                 scope = Scope(file, function, *self._flow.namespaces[op.place.code])
-                sites[node] = _Site(Evidence(op, self._usual.get((op.place, op.name))), file, node, scope)
+                called = term.name if isinstance(node, ast.Call) and (term := scope.term(node)) else None
+                sites[node] = _Site(Evidence(op, self._usual.get((op.place, op.name)), called), file, node, scope)
         return list(sites.values())
 
     def _apply(self, repair: Repair, site: _Site, after: list[_Site]) -> Iterator[Candidate]:
@@ -98,12 +101,13 @@ class Candidates:
             for each, match in [(repair, found), *others]:
                 editor.rewrite(match, each.changes, words)
             try:
-                yield Candidate(site.file, site.file.edited(editor.edits()), repair.kind, bool(editor.moved))
+                edits = editor.edits()
             except SyntaxError:
                 continue
+            yield Candidate(site.file, site.file.edited(edits), repair.kind, len(edits) > 1, self._follows_exp)
 
     def _twins(self, repair: Repair, site: _Site, found: Match) -> list[tuple[Repair, Match]]:
-        """Other calls of the same op, in the same statement or on the same variable."""
+        """Other calls of the same op, in the same statement, on the same variable, or with the same result."""
         op, statement = site.evidence.op, site.file.statement(site.node)
         rows = [row for row in REPAIRS if row.kind == "rewrite"] if repair.kind == "rewrite" else [repair]
         same = [each for each in self._flow.ops if each.place and op.place and each.place.code is op.place.code]
@@ -113,7 +117,8 @@ class Candidates:
         for other, row in product(self._sites([each for each in same if each.name in names]), rows):
             if other.node is not site.node and (match := other.match(row)) is not None:
                 is_close = site.file.statement(other.node) is statement and op.name != "div"
-                if is_close or variables & _variables(other, row, match):
+                fails_too = not other.evidence.op.result.are_finite
+                if is_close or fails_too or variables & _variables(other, row, match):
                     twins.append((row, match))
         return twins
 

@@ -1,8 +1,11 @@
 """Decides by replay whether an edit may be offered."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.repairs.candidates import Candidate
@@ -12,11 +15,30 @@ from lightning_nanguard.diagnosis.replay.replayer import Replayer, Result, Varia
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _LOSS_FACTOR, _NORM_FACTOR = 10, 5
-"""An ordinary step has at most this many times the largest loss and gradient norm of the healthy batches."""
+"""An ordinary step has at most this many times the usual loss and gradient norm."""
+_TRUE_LOSS_FACTOR = 1000
+"""A stable form gives the true loss, and that of a saturated classifier is large wherever it is wrong."""
 _ROUNDING = 1e-4
 _OTHER_ROUNDING = 2e-2
 """A stable form or a wider dtype is the same function, but near the failure the old form has lost most digits."""
 _LARGEST_FIRST_LOSS = 30
+
+
+class Size(NamedTuple):
+    loss: float
+    gradient_norm: float
+
+    def __str__(self) -> str:
+        return f"loss {wording.number(self.loss)} and gradient norm {wording.number(self.gradient_norm)}"
+
+
+def _size(result: Result) -> Size:
+    return Size(result.loss, math.hypot(*result.gradient_norms))
+
+
+def _upper(sizes: Collection[Size], share: float = 1.0) -> Size:
+    """The magnitudes that a share of them do not pass."""
+    return Size(*(sorted(map(abs, series))[math.ceil(share * len(series)) - 1] for series in zip(*sizes, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -26,23 +48,25 @@ class Verdict:
     """Empty if the step still fails."""
 
 
-def _norm(result: Result) -> float:
-    return math.hypot(*result.gradient_norms)
-
-
 class Checks:
-    """Compares edited code with the code as it is, on the failing batch and on healthy ones, at the present weights."""
+    """Compares edited code with the code as it is, on the failing batch and on healthy ones, at the present weights.
 
-    def __init__(self, replayer: Replayer, failing: MicroBatch, usual: Variation, deadline: Deadline) -> None:
-        self._replayer, self._failing, self._usual, self._deadline = replayer, failing, usual, deadline
+    `recent` holds the sizes of the run's latest healthy steps.
+    """
+
+    def __init__(
+        self, replayer: Replayer, failing: MicroBatch, usual: Variation, deadline: Deadline, recent: Collection[Size]
+    ) -> None:
+        self._replayer, self._failing, self._deadline = replayer, failing, deadline
+        self._variation = replace(usual, forward_only=False, measures_gradients=True)
+        self._sizes = [_upper(recent, 0.9)] if recent else []
         self._loss = math.nan
-        self._healthy: list[tuple[MicroBatch, Result]] = []
-        self._was_ever_healthy = False
-        self.suspects_scale = False
-        """Whether an `exp` is involved, so that a large loss points to a missing normalization."""
+        self._healthy: dict[MicroBatch, Result] = {}
+        self._failing_now: list[MicroBatch] = []
 
-    def _run(self, micro_batch: MicroBatch, mode: ReplayMode | None = None) -> Result:
-        return self._replayer.run(micro_batch, mode or ReplayMode(self._deadline), self._usual)
+    def _run(self, micro_batch: MicroBatch, mode: ReplayMode | None = None, in_fp32: bool = False) -> Result:
+        variation = replace(self._variation, dtype=torch.float32) if in_fp32 else self._variation
+        return self._replayer.run(micro_batch, mode or ReplayMode(self._deadline), variation)
 
     def record_failure(self, flow: Flow) -> bool:
         result = self._run(self._failing, flow)
@@ -53,12 +77,13 @@ class Checks:
     def record_healthy(self, healthy: Sequence[MicroBatch]) -> Flow | None:
         """Return the flow of the latest that is still finite."""
         usual = None
-        self._was_ever_healthy = bool(healthy)
         for micro_batch in reversed(healthy):
             flow = None if usual else Flow(self._deadline)
             if (result := self._run(micro_batch, flow)).failure is None:
-                self._healthy.append((micro_batch, result))
-                usual = usual or flow
+                self._healthy[micro_batch], usual = result, usual or flow
+                self._sizes.append(_size(result))
+            else:
+                self._failing_now.append(micro_batch)
         return usual
 
     def can_judge(self, candidate: Candidate) -> bool:
@@ -67,49 +92,78 @@ class Checks:
 
     def judge(self, candidate: Candidate) -> Verdict:
         try:
-            with candidate.file.swapped(candidate.text):
-                return self._judge(candidate)
-        except MemoryError:
-            raise
+            return self._judge(candidate)
         except Exception:  # The table is blind to types and shapes, so many an edit cannot run.
             return Verdict(False)
 
+    def _run_edited(self, candidate: Candidate, micro_batch: MicroBatch, in_fp32: bool = False) -> Result:
+        with candidate.file.swapped(candidate.text):
+            return self._run(micro_batch, in_fp32=in_fp32)
+
     def _judge(self, candidate: Candidate) -> Verdict:
-        step = self._run(self._failing)
-        if step.failure is not None or not step.gradient_norms or not math.isfinite(_norm(step)):
+        step = self._run_edited(candidate, self._failing)
+        size = _size(step)
+        if step.failure is not None or not step.gradient_norms or not math.isfinite(size.gradient_norm):
             return Verdict(False)
-        size = f"loss {wording.number(step.loss)} and gradient norm {wording.number(_norm(step))}"
-        is_same_form = candidate.kind in ("bound", "mask")
-        may_move = 10 * _ROUNDING if is_same_form and not self._healthy else _OTHER_ROUNDING
+        may_move = 10 * _ROUNDING if candidate.kind == "bound" and not self._healthy else _OTHER_ROUNDING
         if abs(step.loss - self._loss) > may_move * abs(self._loss) + _ROUNDING:
-            return Verdict(False, f"changes the step's loss from {self._loss:.4g} to {step.loss:.4g}")
-        if not self._healthy:
-            return self._judge_alone(step, size)
-
-        loss = max(abs(result.loss) for _, result in self._healthy)
-        norm = max(_norm(result) for _, result in self._healthy)
-        usual = f"{wording.number(loss)} and {wording.number(norm)} at most on healthy batches"
-        if abs(step.loss) > _LOSS_FACTOR * loss or _norm(step) > _NORM_FACTOR * norm:
-            return Verdict(False, f"gives {size}, against {usual}")
-        change = 0.0
-        for micro_batch, before in self._healthy:
-            if (after := self._run(micro_batch)).failure is not None:
-                return Verdict(False, "makes a healthy batch fail")
-            moved = math.dist(before.gradient_norms, after.gradient_norms)
-            change = max(change, abs(after.loss - before.loss) / (loss or 1), moved / (norm or 1))
-            if change > (_ROUNDING if is_same_form else _OTHER_ROUNDING):
-                return Verdict(False, f"changes a healthy batch's loss or gradients by {100 * change:.2g}%")
-        count = "1 healthy batch" if len(self._healthy) == 1 else f"{len(self._healthy)} healthy batches"
-        how = f"move by {change:.0e} of their size" if change else "stay the same"
-        return Verdict(
-            True, f"the step is finite, with {size} (usual: up to {usual.partition(' at')[0]}); on {count} they {how}"
-        )
-
-    def _judge_alone(self, step: Result, size: str) -> Verdict:
-        if not _norm(step):
+            return Verdict(False, f"changes its loss from {self._loss:.4g} to {step.loss:.4g}")
+        if not self._healthy and not size.gradient_norm:
             return Verdict(False, "leaves no gradient")
-        is_large = abs(step.loss) > _LARGEST_FIRST_LOSS and not math.isfinite(self._loss)
-        if is_large and self.suspects_scale and not self._was_ever_healthy:
-            return Verdict(False, f"gives {size}, and no batch has been healthy")
-        why = "its loss stays the same" if math.isfinite(self._loss) else "the edit is exact"
-        return Verdict(True, f"the step is finite, with {size}; there is no healthy batch to compare with, but {why}")
+        if not self._sizes:
+            return self._judge_first_step(candidate, size)
+
+        usual = _upper(self._sizes)
+        if candidate.kind == "rewrite" and not _is_ordinary(candidate, size, usual):
+            cured = [self._run_edited(candidate, micro_batch) for micro_batch in self._failing_now]
+            usual = _upper([usual, *(_size(result) for result in cured if result.failure is None)])
+        against = f"against a usual {wording.number(usual.loss)} and {wording.number(usual.gradient_norm)}"
+        if not _is_ordinary(candidate, size, usual):
+            return Verdict(False, f"gives {size}, {against}")
+        if not self._healthy:
+            return Verdict(True, f"the step is finite, with {size} {against}; {self._why_trusted()}")
+        change = self._largest_change(candidate, usual)
+        if change > _tolerance(candidate):
+            by = f"by {100 * change:.2g}%" if change < 1 else "altogether"
+            return Verdict(False, f"changes the loss or gradients of a healthy batch {by}")
+        count = "1 healthy batch" if len(self._healthy) == 1 else f"{len(self._healthy)} healthy batches"
+        how = "nothing changes" if not change else f"they change by at most {max(100 * change, 1e-3):.1g}%"
+        return Verdict(True, f"the step is finite, with {size} {against}; on {count} {how}")
+
+    def _judge_first_step(self, candidate: Candidate, size: Size) -> Verdict:
+        """Exponents that are out of range from the start come from a bug that a stable form would hide."""
+        if candidate.follows_exp and abs(size.loss) > _LARGEST_FIRST_LOSS and math.isnan(self._loss):
+            return Verdict(False, f"gives {size}, and no step has been healthy")
+        return Verdict(True, f"the step is finite, with {size}; {self._why_trusted()}")
+
+    def _why_trusted(self) -> str:
+        why = "the edit is exact" if math.isnan(self._loss) else "the loss stays the same"
+        return f"no batch is healthy to compare with, but {why}"
+
+    def _largest_change(self, candidate: Candidate, usual: Size) -> float:
+        """Where half precision rounds two forms of one function apart, they are compared in fp32."""
+        largest = 0.0
+        for micro_batch, before in self._healthy.items():
+            change = _change(before, self._run_edited(candidate, micro_batch), usual)
+            if _tolerance(candidate) < change < math.inf and candidate.kind == "rewrite":
+                wide = self._run(micro_batch, in_fp32=True)
+                change = _change(wide, self._run_edited(candidate, micro_batch, in_fp32=True), usual)
+            if (largest := max(largest, change)) > _tolerance(candidate):
+                break
+        return largest
+
+
+def _is_ordinary(candidate: Candidate, size: Size, usual: Size) -> bool:
+    factor = _TRUE_LOSS_FACTOR if candidate.kind == "rewrite" else _LOSS_FACTOR
+    return abs(size.loss) <= factor * usual.loss and size.gradient_norm <= _NORM_FACTOR * usual.gradient_norm
+
+
+def _tolerance(candidate: Candidate) -> float:
+    return _OTHER_ROUNDING if candidate.kind in ("rewrite", "fp32") else _ROUNDING
+
+
+def _change(before: Result, after: Result, usual: Size) -> float:
+    if before.failure is not None or after.failure is not None:
+        return math.inf
+    moved = math.dist(before.gradient_norms, after.gradient_norms)
+    return max(abs(after.loss - before.loss) / (usual.loss or 1), moved / (usual.gradient_norm or 1))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from itertools import count
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -25,19 +26,24 @@ class Editor:
         self._edits: list[Edit] = []
         self._replaced: list[tuple[int, int]] = []
         self._variables: dict[Node, str] = {}
-        self.moved: dict[Edit, None] = {}
+        self._moved: dict[Edit, None] = {}
 
     def rewrite(self, found: Match, changes: Mapping[str, str], words: Mapping[str, str] | None = None) -> None:
         """Replace some parts of a match by templates, unless one of them has been replaced already.
 
-        A template may use the match's names, `torch`, `F` and the keys of `words`.
+        A template may use the match's names, `torch`, `F`, `np` and the keys of `words`.
         """
         spans = [self._source.span(found.parts[name]) for name in changes]
         if any(start < other[1] and other[0] < end for start, end in spans for other in self._replaced):
             return
         self._replaced += spans
-        self.moved |= dict.fromkeys(found.moved)
-        words = {"torch": self._scope.spell(torch), "F": self._scope.spell(F), **(words or {})}
+        self._moved |= dict.fromkeys(found.moved)
+        words = {
+            "torch": self._scope.spell(torch),
+            "F": self._scope.spell(F),
+            "np": self._scope.spell(np),
+            **(words or {}),
+        }
         for name, template in changes.items():
             target = found.parts[name]
             used = [each[3] for each in _NAME.finditer(template)]
@@ -57,7 +63,8 @@ class Editor:
     def _text(self, node: Node) -> str:
         if node not in self._source.parents:
             return ast.unparse(node)
-        text = self._source.between(*self._source.span(node), [e for e in self._edits if e.start != e.end])
+        replacements = [edit for edit in (*self._edits, *self._moved) if edit.start != edit.end]
+        text = self._source.between(*self._source.span(node), replacements)
         needs_none = isinstance(node, ast.Name | ast.Constant | ast.Starred | ast.Slice | ast.Tuple)
         return self._variables.get(node) or (text if needs_none else _OPEN + text + _CLOSE)
 
@@ -99,11 +106,11 @@ class Editor:
         start, end = self._source.line_span(self._scope.function)
         head = "if 1:\n" if self._scope.function.col_offset else ""
         before = Text(head + self._source.between(start, end))
-        after = Text(_without_idle_parentheses(head + self._source.between(start, end, [*self._edits, *self.moved])))
+        after = Text(_without_idle_parentheses(head + self._source.between(start, end, [*self._edits, *self._moved])))
         unused_before = set(_unused(before).values())
         while dead := [line for line, name in _unused(after).items() if name not in unused_before]:
             after = Text(after.edited(Edit(*after.line_span(statement), "") for statement in dead))
-        elsewhere = [edit for edit in self.moved if not start <= edit.start < end]
+        elsewhere = [edit for edit in self._moved if not start <= edit.start < end]
         return [Edit(start, end, after.text.removeprefix(head)), *elsewhere]
 
 

@@ -3,11 +3,13 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,12 +68,12 @@ class Op:
     """The innermost frame of the user's own code."""
     line: tuple[str, int] | None
     """The innermost line outside torch and Lightning, which may be a library's."""
-    is_direct: bool
-    """Whether no library's Python code lies between `place` and the op."""
     inputs: list[Operand]
     numbers: dict[str, float]
     result: Values
     consumers: list["Op"] = field(default_factory=list)
+    numpy_error: str = ""
+    """What NumPy warned of, if this stands for a call of NumPy."""
 
     @property
     def producers(self) -> list["Op"]:
@@ -102,7 +104,7 @@ class Flow(ReplayMode):
         self.ops: list[Op] = []
         self.namespaces: dict[CodeType, tuple[dict[str, Any], object]] = {}
         """The globals and the `self` of each of the user's functions that led to an op."""
-        self.numpy_errors: list[tuple[str, Place]] = []
+        self.numpy_errors: list[Op] = []
         self._producers: dict[int | None, Op] = {}
         self._names: dict[int | None, str] = {}
 
@@ -110,10 +112,11 @@ class Flow(ReplayMode):
         super().prepare(module_contents, batch)
         self._names = {storage_of(tensor): name for name, tensor in containers.named_tensors(batch).items()}
 
-    def note_numpy_error(self, kind: str, flag: int) -> None:
-        """A handler for `numpy.errstate`."""
-        if (place := self._here()[0]) is not None:
-            self.numpy_errors.append((kind, place))
+    def watching_numpy(self) -> AbstractContextManager[None]:
+        def note(error: str, flag: int) -> None:
+            self.numpy_errors.append(Op("numpy", *self._here(), [], {}, Values(torch.float64, 0), numpy_error=error))
+
+        return np.errstate(divide="call", over="call", invalid="call", call=note)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         name = op.overloadpacket.__name__.strip("_")
@@ -137,41 +140,27 @@ class Flow(ReplayMode):
         values = producer.result if producer and is_known else _measure(tensor, look_for_integers=is_divided)
         return Operand(values, producer, None if producer else self._names.get(key))
 
-    def _here(self) -> tuple[Place | None, tuple[str, int] | None, bool]:
+    def _here(self) -> tuple[Place | None, tuple[str, int] | None]:
         place = line = None
-        inner: FrameType | None = None
-        is_direct = False
         for frame in source.frames():
             code = frame.f_code
             owner = source.owner(code.co_filename)
             if owner != "framework":
                 line = line or (code.co_filename, frame.f_lineno)
             if owner == "user":
-                if place is None:
-                    place, is_direct = Place(code, frame.f_lasti, frame.f_lineno), _is_dispatching(inner)
+                place = place or Place(code, frame.f_lasti, frame.f_lineno)
                 if code not in self.namespaces:
                     self.namespaces[code] = (frame.f_globals, frame.f_locals.get("self"))
-            inner = frame
-        return place, line, is_direct
-
-
-def _is_dispatching(frame: FrameType | None) -> bool:
-    """Whether a frame is part of the way from a tensor's operator or method to a dispatch mode."""
-    return frame is None or frame.f_globals.get("__name__") in (
-        "torch._compile",
-        "torch._tensor",
-        ReplayMode.__module__,
-    )
+        return place, line
 
 
 def _measure(tensor: Tensor, look_for_integers: bool = False) -> Values:
     dtype, size = tensor.dtype, tensor.numel()
-    if not size or tensor.is_meta or tensor.is_quantized:
+    try:
+        numbers = tensors.values(tensor)
+        low, high = (float(bound) for bound in torch.aminmax(numbers))
+    except (RuntimeError, IndexError):  # It is empty, or of a dtype that has no such kernel.
         return Values(dtype, size)
-    numbers = tensors.values(tensor)
-    if not numbers.numel():
-        return Values(dtype, size)
-    low, high = (float(bound) for bound in torch.aminmax(numbers))
     zeros = 1 - int(numbers.count_nonzero()) / numbers.numel() if low <= 0 <= high or math.isnan(low) else 0.0
     if math.isfinite(low) and math.isfinite(high):
         are_integers = look_for_integers and (not numbers.is_floating_point() or not numbers.frac().any())

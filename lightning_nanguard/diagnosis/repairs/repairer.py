@@ -5,10 +5,10 @@ import os
 import textwrap
 import time
 import warnings
+from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
-
-import numpy as np
+from typing import Literal
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.finding import PATCH
@@ -16,7 +16,7 @@ from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.diagnosis import advice
 from lightning_nanguard.diagnosis.repairs import upstream
 from lightning_nanguard.diagnosis.repairs.candidates import Candidate, Candidates
-from lightning_nanguard.diagnosis.repairs.checks import Checks
+from lightning_nanguard.diagnosis.repairs.checks import Checks, Size
 from lightning_nanguard.diagnosis.repairs.flow import Flow, Op
 from lightning_nanguard.diagnosis.repairs.source_file import Unpatchable
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
@@ -24,8 +24,11 @@ from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _MOST_EDITS = 16
+_RECENT_STEPS = 100
 _SHARE_OF_TIME = 2 / 3
 """Of what is left until the deadline. A decision to roll back may need replays after this."""
+
+Suspect = Literal["rows", "weights"]
 
 
 class Repairer:
@@ -33,52 +36,65 @@ class Repairer:
 
     def __init__(self, healthy: Collection[MicroBatch]) -> None:
         self._healthy = healthy
+        self._recent: deque[Size] = deque(maxlen=_RECENT_STEPS)
         self._started = time.time()
+
+    def note_usual(self, loss: float, gradient_norm: float) -> None:
+        self._recent.append(Size(loss, gradient_norm))
 
     def repair(
         self,
         cause: Cause,
         replayer: Replayer,
         micro_batch: MicroBatch,
-        usual: Variation,
+        variation: Variation,
         deadline: Deadline,
-        blames_rows: bool = False,
+        suspect: Suspect | None = None,
     ) -> Cause:
-        """Try edits of the line at which `cause` began. `blames_rows` says that a few of its rows are confirmed."""
+        """Try edits of the code in which `cause` began. It makes no collective call.
+
+        `suspect` says what else has been blamed: a few confirmed rows, or weights that grew suddenly.
+        """
+        if cause.op is None or getattr(replayer.runner, "stage", "train") != "train":
+            return cause
         now = time.monotonic()
         deadline = replace(deadline, at=now + _SHARE_OF_TIME * (deadline.at - now))
-        checks = Checks(replayer, micro_batch, replace(usual, forward_only=False, measures_gradients=True), deadline)
-        flow, culprits = Flow(deadline), []
+        checks = Checks(replayer, micro_batch, variation, deadline, self._recent)
+        # A bound would change the model where the weights are at fault, or where fp32 is known to do.
+        takes_bounds = suspect != "weights" and not (cause.fp32_modules and cause.phase == "forward")
+        lead = None
         try:
             with warnings.catch_warnings(action="ignore"):
-                with np.errstate(divide="call", over="call", invalid="call", call=flow.note_numpy_error):
+                flow = Flow(deadline)
+                with flow.watching_numpy():
                     culprits = _culprits(flow, cause) if checks.record_failure(flow) else []
-                candidate, outcome = self._search(cause, checks, flow, culprits)
+                lead = upstream.follow(culprits[0]) if culprits else None
+                candidate, outcome = self._search(checks, flow, culprits, takes_bounds)
         except Unpatchable as error:
             candidate, outcome = None, str(error)
         except (Exception, Interruption) as error:
             candidate, outcome = None, f"the search was cut short: {reason(error)}"
-        rows = cause.rows if blames_rows else None
-        if candidate is not None:
-            return _with_patch(cause, candidate, outcome, rows)
-        if cause.fp32_modules:
-            return cause
-        lead = upstream.follow(flow, culprits[0]) if culprits else None
-        is_discarded = cause.phase == "backward" and any(
-            later.name == "where" for op in culprits[:1] for later in op.downstream(8)
-        )
-        cause = with_facts(cause, ("Upstream", lead.text if lead else None), ("No patch", outcome))
-        return replace(cause, advice=advice.untested(cause.advice, lead.kind if lead else None, is_discarded, rows))
 
-    def _search(self, cause: Cause, checks: Checks, flow: Flow, culprits: list[Op]) -> tuple[Candidate | None, str]:
+        rows = cause.rows if suspect == "rows" else None
+        if candidate is not None:
+            patched = _with_patch(cause, candidate, outcome, rows if candidate.kind == "bound" else None)
+            return replace(patched, advice=f"{patched.advice} {advice.UPDATES}") if suspect == "weights" else patched
+        if not takes_bounds or cause.fp32_modules:
+            return cause
+        cause = with_facts(cause, ("Upstream", lead.text if lead else None), ("No patch", outcome))
+        return replace(cause, advice=advice.untested(cause.advice, lead.kind if lead else None, rows))
+
+    def _search(
+        self, checks: Checks, flow: Flow, culprits: list[Op], takes_bounds: bool
+    ) -> tuple[Candidate | None, str]:
+        """The first edit that passes and what was measured, or else why there is none."""
         if not culprits or culprits[0].place is None:
             return None, "the op was not found in your own code"
-        checks.suspects_scale = any(op.name == "exp" for op in (culprits[0], *culprits[0].upstream(4)))
-        candidates = Candidates(flow, culprits, checks.record_healthy(list(self._healthy)), self._started)
+        usual = checks.record_healthy(list(self._healthy))
         tried, nearest, untried = 0, "", ""
-        for candidate in candidates:
-            if not checks.can_judge(candidate):
-                untried = "a bound could hide the bug, and there is no healthy batch to test one on"
+        for candidate in Candidates(flow, culprits, usual, self._started):
+            if not checks.can_judge(candidate) or (candidate.kind == "bound" and not takes_bounds):
+                untried = "a bound could hide the bug, and no batch is healthy to test one on"
                 continue
             if (verdict := checks.judge(candidate)).passes:
                 return candidate, verdict.measured
@@ -86,7 +102,7 @@ class Repairer:
             if (tried := tried + 1) == _MOST_EDITS:
                 break
         if nearest:
-            return None, f"tried {wording.count(tried, 'edit')}; the first that makes the step finite {nearest}"
+            return None, f"tried {wording.count(tried, 'edit')}; the first to make the step finite {nearest}"
         failed = f"tried {wording.count(tried, 'edit')}, and the step still fails" if tried else ""
         return None, untried or failed or "no known edit fits this line"
 
@@ -103,9 +119,10 @@ def _culprits(flow: Flow, cause: Cause) -> list[Op]:
         return op.result.are_finite, not is_at_edge
 
     at_line = list(filter(is_at_line, flow.ops))
-    name = (cause.op or "").strip("_")
-    named = [op for op in at_line if op.name == name] or [op for op in at_line if name in op.name]
-    return sorted(named or [op for op in at_line if not op.result.are_finite], key=unlikeliness)
+    named = [op for op in at_line if op.name.replace("_", "") == (cause.op or "").replace("_", "")]
+    found = sorted(named or at_line, key=unlikeliness)
+    came_from_numpy = bool(found) and found[0].name in ("lift_fresh", "to_copy") and not found[0].result.are_finite
+    return flow.numpy_errors + found if came_from_numpy else found
 
 
 def _with_patch(cause: Cause, candidate: Candidate, measured: str, rows: tuple[int, ...] | None) -> Cause:

@@ -65,7 +65,7 @@ class Scope:
         return assigned | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
     def spell(self, module: ModuleType) -> str:
-        """How this file refers to one of torch's modules."""
+        """How this file refers to a module."""
         for known in (module, nn, torch):
             name = next((name for name, value in self.names.items() if value is known), None)
             if name is not None and module.__name__.startswith(known.__name__):
@@ -103,6 +103,8 @@ class Scope:
                 return Term("setitem", [value, index, assignment.value]) if type(assignment) is ast.Assign else None
             case ast.Subscript(value=value, slice=index):
                 return Term("index", [value, index])
+            case ast.Attribute(value=value, attr="values"):
+                return Term("index", [value, ast.Constant(0)])
             case ast.Call(func=callee, args=args, keywords=given):
                 keywords = {_KEYWORDS.get(each.arg or "", each.arg or "**"): each.value for each in given}
                 if isinstance(module := self.resolve(callee), nn.Module):

@@ -12,6 +12,7 @@ from lightning_nanguard.diagnosis.repairs.flow import Op, Values
 
 SATURATING = ("softmax", "safe_softmax", "sigmoid")
 """The ops whose result rounds to 0 or 1 while their input is still ordinary."""
+_HAS_DOMAIN = re.compile(r"x?log(1p|y|2|10)?|r?sqrt|square|pow|div|reciprocal|a(cos|sin|tanh)|lgamma")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Evidence:
 
     op: Op
     usual: Op | None
+    called: str | None
+    """The function, method or module that the user's expression calls."""
 
     def values(self, index: int) -> Values | None:
         return self.op.inputs[index].values if index < len(self.op.inputs) else None
@@ -48,6 +51,12 @@ class Repair:
     """The values to try for `eps`: in general, and where the op is given fp16."""
     upstream: bool = False
     """Whether it is also tried on the ops that led to the culprit."""
+    for_numpy: bool = False
+
+    @property
+    def looks_downstream(self) -> bool:
+        """A pattern of several ops may end after the culprit, as `log(1 + exp(x))` does after an `exp`."""
+        return self.kind == "rewrite" or self.pattern.startswith(("p * ", "log(", "a / sqrt"))
 
 
 def _rewrite(pattern: str, stable: str) -> Repair:
@@ -59,8 +68,9 @@ def _is_half(evidence: Evidence) -> bool:
 
 
 def _is_in_library(evidence: Evidence) -> bool:
-    has_domain = re.fullmatch(r"x?log(1p|y|2|10)?|r?sqrt|pow|div|reciprocal|a(cos|sin|tanh)|lgamma", evidence.op.name)
-    return not evidence.op.is_direct and bool(has_domain) and _still_learns(evidence)
+    """Whether an op with a limited domain lies within something else that the user called."""
+    is_called_directly = evidence.called is None or _HAS_DOMAIN.fullmatch(evidence.called)
+    return bool(_HAS_DOMAIN.fullmatch(evidence.op.name)) and not is_called_directly and _still_learns(evidence)
 
 
 def _is_empty(evidence: Evidence) -> bool:
@@ -91,7 +101,8 @@ def _still_learns(evidence: Evidence) -> bool:
     """A clamp behind a softmax or sigmoid that saturates on healthy batches too would cut off the gradient for good."""
     if not any(op.name in SATURATING for op in evidence.op.upstream(3)):
         return True
-    return evidence.usual is not None and evidence.usual.inputs[0].values.low > 1e-4
+    pole = -1 if evidence.op.name == "log1p" else 0
+    return evidence.usual is not None and evidence.usual.inputs[-1].values.low > pole + 1e-4
 
 
 def _divides_by_number(evidence: Evidence) -> bool:
@@ -123,7 +134,6 @@ _ROOT_FLOOR = ("1e-12 1e-8", "1e-4 1e-6")
 _MARGIN = ("1e-6 1e-7 1e-2", "1e-3")
 _JITTER = ("1e-6 1e-5 1e-4", "1e-3")
 _BCE = "y * log(sigmoid(logits)) + (1 - y) * log(1 - sigmoid(logits))"
-_WITH_LOGITS = 'F.binary_cross_entropy_with_logits(logits, y, reduction="none")'
 _ONE_SIDED = "log|log2|log10|sqrt|rsqrt|reciprocal"
 _MASK_KEYWORDS = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask", "memory_key_padding_mask")
 _IDENTITY = "torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)"
@@ -131,7 +141,8 @@ _LOWEST = {"minus_inf": "torch.finfo(scores.dtype).min"}
 
 REPAIRS: list[Repair] = [
     # Stable forms
-    _rewrite(f"-({_BCE})", _WITH_LOGITS),
+    _rewrite(f"-mean({_BCE})", "F.binary_cross_entropy_with_logits(logits, y)"),
+    _rewrite(f"-({_BCE})", 'F.binary_cross_entropy_with_logits(logits, y, reduction="none")'),
     _rewrite("log(softmax(logits, dim))", "logits.log_softmax(dim)"),
     _rewrite("log(softmax(logits, dim)[i])", "logits.log_softmax(dim)[i]"),
     _rewrite("log(gather(softmax(logits, dim), *rest))", "logits.log_softmax(dim).gather(*rest)"),
@@ -142,6 +153,9 @@ REPAIRS: list[Repair] = [
     _rewrite("log(sigmoid(logits))", "F.logsigmoid(logits)"),
     _rewrite("log(1 - sigmoid(logits))", "F.logsigmoid(-logits)"),
     _rewrite("log1p(-sigmoid(logits))", "F.logsigmoid(-logits)"),
+    _rewrite("log(softmax(logits, dim) + small)", "logits.log_softmax(dim)"),
+    _rewrite("log(sigmoid(logits) + small)", "F.logsigmoid(logits)"),
+    _rewrite("log(1 - sigmoid(logits) + small)", "F.logsigmoid(-logits)"),
     _rewrite("log(1 + exp(x))", "F.softplus(x)"),
     _rewrite("log1p(exp(x))", "F.softplus(x)"),
     _rewrite("log(sum(exp(scores)))", "scores.flatten().logsumexp(0)"),
@@ -161,11 +175,12 @@ REPAIRS: list[Repair] = [
     *(_rewrite(pattern, "logits.sigmoid()") for pattern in BY_HAND["sigmoid"]),
     _rewrite("(exp(x) - exp(-x)) / (exp(x) + exp(-x))", "x.tanh()"),
     _rewrite("sqrt(sum(square(x)))", "x.norm()"),
-    _rewrite("sqrt(sum(square(x), dim, *rest))", "x.norm(2, dim, *rest)"),
+    _rewrite("sqrt(sum(square(x), dim, *rest))", "x.norm(dim=dim, *rest)"),
     _rewrite("sqrt(var(x, *rest))", "x.std(*rest)"),
     # Values that the result does not depend on
     Repair("mask", "anything(x, y, *rest)", {"y": "y.nan_to_num()"}, _given_nan(1), upstream=True),
     Repair("mask", "anything(x, *rest)", {"x": "x.nan_to_num()"}, _given_nan(0), upstream=True),
+    Repair("mask", "anything(x, y, *rest)", {"x": "x[~y.isnan()]", "y": "y[~y.isnan()]"}, _given_nan(1), upstream=True),
     Repair("mask", f"{_ONE_SIDED}|log1p|pow(x, *rest)", {"x": "torch.where(kept, x, 1.0)"}),
     Repair("mask", "exp|expm1|sinh|cosh|acos|asin|atanh|square(x)", {"x": "torch.where(kept, x, 0.0)"}),
     Repair("mask", "a / b", {"b": "torch.where(kept, b, 1.0)"}, _divides_by_tensor),
@@ -241,7 +256,10 @@ REPAIRS: list[Repair] = [
         {"whole": "F.ctc_loss(*rest, blank=callee.blank, reduction=callee.reduction, zero_infinity=True)"},
     ),
     Repair("bound", "normalize|cosine_similarity(*rest)", {"whole": "callee(*rest, eps=eps)"}, eps=_FLOOR),
+    Repair("bound", "log(p / (1 - p))", {"whole": "p.logit(eps)"}, eps=_MARGIN),
+    Repair("bound", "log((1 + x) / (1 - x))", {"whole": "2 * x.clamp(-1 + eps, 1 - eps).atanh()"}, eps=_MARGIN),
     # Divisors
+    Repair("bound", "a / divisor", {"divisor": "np.where(divisor == 0, 1, divisor)"}, for_numpy=True),
     Repair("bound", "a / count", {"count": "max(count, 1)"}, _divides_by_number),
     Repair("bound", "a / count", {"count": "count.clamp(min=1)"}, _divides_by_count),
     Repair("bound", "a / b", {"b": "b.clamp(min=eps)"}, _divides_by_size, ("1e-8 1e-12", "1e-4")),
@@ -249,6 +267,7 @@ REPAIRS: list[Repair] = [
     Repair("bound", "a / sqrt(squared)", {"squared": "squared.masked_fill(squared == 0, 1)"}),
     Repair("bound", "reciprocal|rsqrt(divisor)", {"divisor": "divisor.masked_fill(divisor == 0, 1)"}),
     # Domains
+    Repair("bound", "log|log2|log10|sqrt(x)", {"x": "np.maximum(x, eps)"}, eps=_FLOOR, for_numpy=True),
     Repair("bound", "log|log2|log10|lgamma|digamma(x)", {"x": "x.clamp(min=eps)"}, _still_learns, _FLOOR),
     Repair("bound", "log1p(x)", {"x": "x.clamp(min=-1 + eps)"}, _still_learns, _MARGIN),
     Repair("bound", "sqrt|rsqrt(x)", {"x": "x.clamp(min=eps)"}, eps=_ROOT_FLOOR, upstream=True),

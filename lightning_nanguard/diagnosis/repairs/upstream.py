@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.diagnosis.repairs.flow import Flow, Op, Operand, Place
+from lightning_nanguard.diagnosis.repairs.flow import Op, Operand, Place
 from lightning_nanguard.diagnosis.repairs.table import SATURATING
 
 _HUGE = 50
@@ -15,7 +15,7 @@ _UNDERFLOWS = ("exp", "exp2", *SATURATING)
 _MAKES_ZEROS = ("sub", "rsub", "add", "relu", "clamp", "clamp_min")
 _STEPS = 30
 
-Kind = Literal["numpy", "underflow", "saturation", "zero", "huge"]
+Kind = Literal["numpy", "underflow", "saturation", "zero", "huge", "dead branch"]
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,20 @@ def _named(op: Op) -> str:
     return f"`{op.name}`{_at(op.place)}"
 
 
-def follow(flow: Flow, culprit: Op) -> Lead | None:
-    if not culprit.result.are_finite and all(operand.producer is None for operand in culprit.inputs):
-        from_outside = not culprit.inputs or not all(operand.values.are_finite for operand in culprit.inputs)
-        if from_outside and flow.numpy_errors:
-            kind, place = flow.numpy_errors[0]
-            return Lead("numpy", f"NumPy reported `{kind}`{_at(place)}")
-    if not (
-        inputs := [operand for operand in culprit.inputs if operand.values.dtype.is_floating_point or operand.producer]
-    ):
+def follow(culprit: Op) -> Lead | None:
+    if culprit.numpy_error:
+        return Lead("numpy", f"NumPy reported `{culprit.numpy_error}`{_at(culprit.place)}")
+    if not (inputs := culprit.inputs):
         return None
     if culprit.name in _NEEDS_NONZERO and inputs[-1].values.zeros and culprit.numbers.get("exponent", 0) < 1:
-        return _zero(inputs[-1])
-    largest = max(inputs, key=lambda operand: operand.values.peak)
-    text = _growth(largest) if largest.values.peak > _HUGE or culprit.name in _UNDERFLOWS else ""
-    return Lead("huge", text) if text else None
+        lead = _zero(inputs[-1])
+    else:
+        largest = max(inputs, key=lambda operand: operand.values.peak)
+        is_huge = largest.values.peak > _HUGE or culprit.name in _UNDERFLOWS
+        lead = Lead("huge", _growth(largest)) if is_huge else None
+    if any(op.name == "where" and op.result.are_finite for op in culprit.downstream(4)):
+        return Lead("dead branch", lead.text if lead else "")
+    return lead
 
 
 def _zero(operand: Operand) -> Lead | None:
