@@ -29,6 +29,9 @@ class Finding:
         """The same with more facts. Empty ones are left out."""
         return type(self)(self.headline, (*self.facts, *((label, text) for label, text in facts if text)))
 
+    def without(self, label: str) -> Self:
+        return type(self)(self.headline, tuple(fact for fact in self.facts if fact[0] != label))
+
     def as_evidence(self) -> str:
         lines = [self.headline, *(f"{label}: {text}" for label, text in self.facts)]
         return "\n".join(line.replace("\n", " ") for line in lines)

@@ -86,9 +86,13 @@ class Checks:
                 self._failing_now.append(micro_batch)
         return usual
 
+    @property
+    def loss_is_finite(self) -> bool:
+        return math.isfinite(self._loss)
+
     def can_judge(self, candidate: Candidate) -> bool:
         """Without a healthy batch, only an exact edit can be trusted, or one that is seen to leave the loss alone."""
-        return bool(self._healthy) or candidate.kind != "bound" or math.isfinite(self._loss)
+        return bool(self._healthy) or candidate.kind != "bound" or self.loss_is_finite
 
     def judge(self, candidate: Candidate) -> Verdict:
         try:
@@ -105,8 +109,12 @@ class Checks:
         size = _size(step)
         if step.failure is not None or not step.gradient_norms or not math.isfinite(size.gradient_norm):
             return Verdict(False)
-        may_move = 10 * _ROUNDING if candidate.kind == "bound" and not self._healthy else _OTHER_ROUNDING
-        if abs(step.loss - self._loss) > may_move * abs(self._loss) + _ROUNDING:
+        may_move = _tolerance(candidate)
+        if candidate.kind == "bound":  # It moves the value at the edge, if only a little.
+            may_move *= 100 if self._healthy else 10
+        if abs(step.loss - self._loss) > may_move * max(
+            abs(self._loss), _upper(self._sizes).loss if self._sizes else 0
+        ):
             return Verdict(False, f"changes its loss from {self._loss:.4g} to {step.loss:.4g}")
         if not self._healthy and not size.gradient_norm:
             return Verdict(False, "leaves no gradient")
@@ -132,12 +140,12 @@ class Checks:
 
     def _judge_first_step(self, candidate: Candidate, size: Size) -> Verdict:
         """Exponents that are out of range from the start come from a bug that a stable form would hide."""
-        if candidate.follows_exp and abs(size.loss) > _LARGEST_FIRST_LOSS and math.isnan(self._loss):
+        if candidate.follows_exp and abs(size.loss) > _LARGEST_FIRST_LOSS and not self.loss_is_finite:
             return Verdict(False, f"gives {size}, and no step has been healthy")
         return Verdict(True, f"the step is finite, with {size}; {self._why_trusted()}")
 
     def _why_trusted(self) -> str:
-        why = "the edit is exact" if math.isnan(self._loss) else "the loss stays the same"
+        why = "the loss stays the same" if self.loss_is_finite else "the edit is exact"
         return f"no batch is healthy to compare with, but {why}"
 
     def _largest_change(self, candidate: Candidate, usual: Size) -> float:

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
+from lightning_nanguard.diagnosis.trace.calls import op_name
 from lightning_nanguard.runtime import containers, internals, source, tensors
 
+_TAKES_COUNTS = ("div", "reciprocal", "log")
 _UNWRITTEN = ("empty", "new_empty", "resize")
 
 
@@ -79,8 +81,16 @@ class Op:
     def producers(self) -> list["Op"]:
         return [operand.producer for operand in self.inputs if operand.producer is not None]
 
+    @property
+    def makes_nonfinite(self) -> bool:
+        return not self.result.are_finite and all(operand.values.are_finite for operand in self.inputs)
+
     def upstream(self, limit: int) -> list["Op"]:
         return _nearest(self, lambda op: op.producers, limit)
+
+    def nonfinite_upstream(self, limit: int) -> list["Op"]:
+        """The ops that passed on a NaN or an Inf, as far back as where it was written."""
+        return _nearest(self, lambda op: [each for each in op.producers if not each.result.are_finite], limit)
 
     def downstream(self, limit: int) -> list["Op"]:
         return _nearest(self, lambda op: op.consumers, limit)
@@ -119,11 +129,11 @@ class Flow(ReplayMode):
         return np.errstate(divide="call", over="call", invalid="call", call=note)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
-        name = op.overloadpacket.__name__.strip("_")
+        name = op_name(op).strip("_")
         is_view = op.is_view and name != "lift_fresh"
         if is_view or name.startswith(_UNWRITTEN) or internals.running_node() is not None:
             return op(*args, **kwargs)
-        inputs = [self._operand(tensor, name == "div") for tensor in containers.tensors_in(named)]
+        inputs = [self._operand(tensor, name in _TAKES_COUNTS) for tensor in containers.tensors_in(named)]
         result = op(*args, **kwargs)
         if outputs := containers.tensors_in(result) or written:
             numbers = {key: value for key, value in named.items() if type(value) in (int, float)}
@@ -134,10 +144,10 @@ class Flow(ReplayMode):
             self._producers |= {key: made for output in outputs if (key := storage_of(output)) is not None}
         return result
 
-    def _operand(self, tensor: Tensor, is_divided: bool) -> Operand:
+    def _operand(self, tensor: Tensor, may_be_count: bool) -> Operand:
         producer = self._producers.get(key := storage_of(tensor))
-        is_known = producer is not None and producer.result[:2] == (tensor.dtype, tensor.numel()) and not is_divided
-        values = producer.result if producer and is_known else _measure(tensor, look_for_integers=is_divided)
+        is_known = producer is not None and producer.result[:2] == (tensor.dtype, tensor.numel()) and not may_be_count
+        values = producer.result if producer and is_known else _measure(tensor, look_for_integers=may_be_count)
         return Operand(values, producer, None if producer else self._names.get(key))
 
     def _here(self) -> tuple[Place | None, tuple[str, int] | None]:

@@ -16,6 +16,9 @@ from lightning_nanguard.diagnosis.repairs.syntax import Node, Scope, Term, expre
 
 _CONSTANTS: dict[str, Callable[[float], bool]] = {
     "minus_inf": lambda number: number < -65504,
+    "zero": lambda number: number == 0,
+    "one": lambda number: number == 1,
+    "minus_one": lambda number: number == -1,
     "small": lambda number: 0 < number <= 1e-3,
     "almost_one": lambda number: 0.999 <= number < 1,
 }

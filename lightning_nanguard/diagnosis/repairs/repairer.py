@@ -12,7 +12,7 @@ from typing import Literal
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.finding import PATCH
-from lightning_nanguard.core.records import Cause, with_facts
+from lightning_nanguard.core.records import Cause, finding_of, with_facts
 from lightning_nanguard.diagnosis import advice
 from lightning_nanguard.diagnosis.repairs import upstream
 from lightning_nanguard.diagnosis.repairs.candidates import Candidate, Candidates
@@ -25,6 +25,7 @@ from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _MOST_EDITS = 16
 _RECENT_STEPS = 100
+_LONGEST_CHAIN = 16
 _SHARE_OF_TIME = 2 / 3
 """Of what is left until the deadline. A decision to roll back may need replays after this."""
 
@@ -55,7 +56,7 @@ class Repairer:
 
         `suspect` says what else has been blamed: a few confirmed rows, or weights that grew suddenly.
         """
-        if cause.op is None or getattr(replayer.runner, "stage", "train") != "train":
+        if cause.op is None:
             return cause
         now = time.monotonic()
         deadline = replace(deadline, at=now + _SHARE_OF_TIME * (deadline.at - now))
@@ -92,7 +93,7 @@ class Repairer:
             return None, "the op was not found in your own code"
         usual = checks.record_healthy(list(self._healthy))
         tried, nearest, untried = 0, "", ""
-        for candidate in Candidates(flow, culprits, usual, self._started):
+        for candidate in Candidates(flow, culprits, usual, checks.loss_is_finite, self._started):
             if not checks.can_judge(candidate) or (candidate.kind == "bound" and not takes_bounds):
                 untried = "a bound could hide the bug, and no batch is healthy to test one on"
                 continue
@@ -121,16 +122,19 @@ def _culprits(flow: Flow, cause: Cause) -> list[Op]:
     at_line = list(filter(is_at_line, flow.ops))
     named = [op for op in at_line if op.name.replace("_", "") == (cause.op or "").replace("_", "")]
     found = sorted(named or at_line, key=unlikeliness)
-    came_from_numpy = bool(found) and found[0].name in ("lift_fresh", "to_copy") and not found[0].result.are_finite
-    return flow.numpy_errors + found if came_from_numpy else found
+    chain = [*found[:1], *(found[0].nonfinite_upstream(_LONGEST_CHAIN) if found else ())]
+    came_from_outside = any(op.name == "lift_fresh" and not op.result.are_finite for op in chain)
+    return flow.numpy_errors + found if came_from_outside else found
 
 
 def _with_patch(cause: Cause, candidate: Candidate, measured: str, rows: tuple[int, ...] | None) -> Cause:
     file = candidate.file
     patch = file.diff(candidate.text)
     fix = advice.tested(str(file.root) if patch else None, candidate.moves_activation, rows, bool(cause.fp32_modules))
-    cause = with_facts(cause, (PATCH, _changed_lines(candidate, cause)), ("Tested", measured))
-    return replace(cause, patch=patch, advice=fix)
+    finding = (
+        finding_of(cause).without("No fix").adding((PATCH, _changed_lines(candidate, cause)), ("Tested", measured))
+    )
+    return replace(cause, patch=patch, advice=fix, _finding=finding)
 
 
 def _changed_lines(candidate: Candidate, cause: Cause) -> str:

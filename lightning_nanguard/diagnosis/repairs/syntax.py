@@ -25,6 +25,7 @@ _ALIASES = {
     "expit": "sigmoid",
 }
 _POWERS = {0.5: "sqrt", 2: "square", -0.5: "rsqrt", -1: "reciprocal"}
+_OPERANDS = ("input", "other", "exponent")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -114,7 +115,8 @@ class Scope:
                     name, owner = callee.attr.removesuffix("_"), self.resolve(callee.value)
                     if not isinstance(owner, ModuleType | nn.Module):
                         receivers = [callee.value]
-                return Term(_ALIASES.get(name, name), [*receivers, *args], keywords)
+                operands = [keywords.pop(key) for key in _OPERANDS if key in keywords]
+                return Term(_ALIASES.get(name, name), [*receivers, *args, *operands], keywords)
         return None
 
     def definition(self, node: ast.AST) -> ast.expr | None:

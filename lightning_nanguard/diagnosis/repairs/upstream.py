@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.diagnosis.repairs.conditions import SATURATING
 from lightning_nanguard.diagnosis.repairs.flow import Op, Operand, Place
-from lightning_nanguard.diagnosis.repairs.table import SATURATING
 
 _HUGE = 50
 _JUMP = 4

@@ -1,9 +1,7 @@
 """Small training scripts, written to a file so that they can be patched and trained again."""
 
 import importlib.util
-import itertools
 import subprocess
-import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +10,6 @@ from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from tests.helpers import make_trainer
 
 BAD_BATCH, BAD_ROW = 4, 3
-_numbers = itertools.count()
 _TEMPLATE = """\
 import math
 
@@ -51,15 +48,16 @@ def build():
 
 
 def script(step, spoil="", members="", top="", lr=0.05, steps=6):
-    """`spoil` edits the data at `row`, or at the `rows` of that batch. `members` goes on from `__init__`."""
+    """`spoil` edits the data at `row`, or at the `rows` of that batch. `members` is more of `__init__`, or methods."""
     step, members = (textwrap.indent(textwrap.dedent(each).strip("\n"), " " * 8) for each in (step, members))
-    members = members.replace("\n        def ", "\n    def ")
+    if members.lstrip().startswith("def "):
+        members = textwrap.indent(textwrap.dedent(members), " " * 4)
     return _TEMPLATE.format(**locals() | {"top": textwrap.dedent(top), "start": BAD_BATCH * 8, "row": BAD_ROW})
 
 
 def load(path):
-    spec = importlib.util.spec_from_file_location(f"script_{next(_numbers)}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec = importlib.util.spec_from_file_location("script", path)
+    module = importlib.util.module_from_spec(spec)
     exec(compile(Path(path).read_bytes(), spec.origin, "exec"), vars(module))
     return module
 
