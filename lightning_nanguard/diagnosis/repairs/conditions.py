@@ -87,6 +87,11 @@ def is_count(evidence: Evidence) -> bool:
     return by_tensor(evidence) and len(operands) == 2 and all(each.are_integers and each.low >= 0 for each in operands)
 
 
+def is_count_and_no_mask(evidence: Evidence) -> bool:
+    """The logarithm of zeros and ones is a mask, which a floor of 1 would remove."""
+    return is_count(evidence) and any(values.high > 1 for values in evidence.last_operands)
+
+
 def by_number(evidence: Evidence) -> bool:
     return evidence.op.numbers.get("other") == 0
 

@@ -193,7 +193,7 @@ REPAIRS: list[Repair] = [
     Repair("bound", "reciprocal|rsqrt(divisor)", {"divisor": _NEVER_ZERO}),
     # Domains
     Repair("bound", "log|log2|log10|sqrt(x)", {"x": "np.maximum(x, eps)"}, eps=_FLOOR, for_numpy=True),
-    Repair("bound", "log(count)", {"count": "count.clamp(min=1)"}, conditions.is_count),
+    Repair("bound", "log(count)", {"count": "count.clamp(min=1)"}, conditions.is_count_and_no_mask),
     Repair("bound", "log|log2|log10|lgamma|digamma(x)", {"x": "x.clamp(min=eps)"}, conditions.still_learns, _FLOOR),
     Repair("bound", "log1p(x)", {"x": "x.clamp(min=-1 + eps)"}, conditions.still_learns, _MARGIN),
     Repair("bound", "sqrt(clamp(x, min=zero))", {"zero": "eps"}, eps=_ROOT_FLOOR),

@@ -41,7 +41,7 @@ def follow(culprit: Op) -> Lead | None:
         lead = _zero(inputs[-1])
     else:
         largest = max(inputs, key=lambda operand: operand.values.peak)
-        is_huge = largest.values.peak > _HUGE or culprit.name in _UNDERFLOWS
+        is_huge = (culprit.result.inf and largest.values.peak > _HUGE) or "exp" in culprit.name
         lead = Lead("huge", _growth(largest)) if is_huge else None
     if any(op.name == "where" and op.result.are_finite for op in culprit.downstream(4)):
         return Lead("dead branch", lead.text if lead else "")

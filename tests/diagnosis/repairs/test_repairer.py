@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_nanguard import is_replaying
+from lightning_nanguard.core.finding import PATCH, Finding
 from lightning_nanguard.core.formats import incidents
 from tests.diagnosis.repairs.scripts import BAD_ROW, added, git_apply, load, script, train, write
 from tests.helpers import ROOT, assert_identical
@@ -42,6 +43,12 @@ def test_the_report_shows_the_lines_and_what_was_measured():
     assert Path(incident.path, "fix.patch").read_text() == incident.cause.patch
     stored = incidents.read(incident.path)
     assert (stored.cause.patch, str(stored)) == (incident.cause.patch, str(incident))
+
+
+def test_a_patch_is_never_wrapped_and_a_long_one_is_cut():
+    changed = [f"+ {'x ' * 80}{number}" for number in range(15)]
+    shown = Finding("headline", ((PATCH, "\n".join(changed)),)).as_report().splitlines()[1:]
+    assert [line[14:] for line in shown] == [*changed[:9], "and 6 more lines"]
 
 
 def test_a_saturated_classifier_learns_after_the_patch():
