@@ -135,7 +135,8 @@ class Checks:
             by = f"by {100 * change:.2g}%" if change < 1 else "altogether"
             return Verdict(False, f"changes the loss or gradients of a healthy batch {by}")
         count = "1 healthy batch" if len(self._healthy) == 1 else f"{len(self._healthy)} healthy batches"
-        how = "nothing changes" if not change else f"they change by at most {max(100 * change, 1e-3):.1g}%"
+        by = f"{100 * change:.2g}%" if change >= 1e-5 else "less than 0.001%"
+        how = f"they change by {by}" if change else "nothing changes"
         return Verdict(True, f"the step is finite, with {size} {against}; on {count} {how}")
 
     def _judge_first_step(self, candidate: Candidate, size: Size) -> Verdict:
