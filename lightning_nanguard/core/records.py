@@ -39,7 +39,9 @@ class Cause:
         rows: Indices into the batch.
         rank: The global rank on which it began.
         fp32_modules: Modules that, run in fp32, made the step finite.
-        evidence: What was measured, in prose that may change. It takes no part in comparisons.
+        patch: A unified diff of your source that made the step finite and left healthy batches as they were. It
+            takes no part in comparisons.
+        evidence: What was measured, in prose that may change. It takes no part in them either.
         advice: What to try, likewise.
     """
 
@@ -51,6 +53,7 @@ class Cause:
     rows: tuple[int, ...] | None = None
     rank: int | None = None
     fp32_modules: tuple[str, ...] | None = None
+    patch: str | None = field(default=None, compare=False, repr=False)
     evidence: str | None = field(default=None, compare=False)
     advice: str | None = field(default=None, compare=False)
     _finding: Finding | None = field(default=None, compare=False, repr=False)

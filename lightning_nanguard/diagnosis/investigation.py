@@ -12,6 +12,7 @@ from lightning_nanguard.core.records import Cause, finding_of, with_facts
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch
+from lightning_nanguard.diagnosis.repairs.repairer import Repairer, Suspect
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Vote, reason
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
@@ -52,10 +53,16 @@ class Investigation:
     """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts."""
 
     def __init__(
-        self, replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, rank: int, vote: Vote | None = None
+        self,
+        replayer: Replayer,
+        micro_batch: MicroBatch,
+        deadline: Deadline,
+        rank: int,
+        vote: Vote | None = None,
+        repairer: Repairer | None = None,
     ) -> None:
         self._replayer, self._micro_batch, self._deadline = replayer, micro_batch, deadline
-        self._rank, self._vote = rank, vote
+        self._rank, self._vote, self._repairer = rank, vote, repairer
         self._usual = Variation()
         self._not_undone = ""
 
@@ -130,12 +137,18 @@ class Investigation:
         if growth and not rows.are_few:
             finding = finding_of(cause)
             finding = replace(finding, headline=f"an update wrecked the weights, and then {finding.headline}")
-            return replace(cause, advice=advice.WRECKED, _finding=finding)
+            cause = replace(cause, advice=advice.WRECKED, _finding=finding)
+            return self._repair(cause, "weights") if experiment else cause
         if not experiment:
             return cause
         facts: findings.Facts = []
         cause = self._try_precisions(cause, bool(origin.overflow), facts)
-        return with_facts(cause, *facts)
+        return self._repair(with_facts(cause, *facts), "rows" if rows.are_few else None)
+
+    def _repair(self, cause: Cause, suspect: Suspect | None) -> Cause:
+        if self._repairer is None:
+            return cause
+        return self._repairer.repair(cause, self._replayer, self._micro_batch, self._usual, self._deadline, suspect)
 
     def _read_inputs(self, origin: Origin) -> str:
         reader = _InputReader(self._deadline, origin)

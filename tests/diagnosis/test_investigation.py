@@ -323,13 +323,13 @@ def test_a_frozen_weight_that_the_step_writes_to_is_not_the_optimizers_doing():
     assert "make it a buffer" in cause.advice
 
 
-def test_an_epsilon_that_underflows_gets_the_advice_for_a_division():
+def test_an_epsilon_that_underflows_gets_a_patch():
     def step(model, x, y, gate):
         return F.normalize(x * gate[:, :1]).mean() + model.net(x).mean()
 
     cause = cause_of(Step(step), precision="16-true")
     assert (cause.op, "In fp32: the step is finite" in cause.evidence) == ("div", True)
-    assert "divisor" in cause.advice
+    assert "F.normalize((x * gate[:, :1]).float())" in cause.patch
 
 
 def test_wrecked_weights_are_named_even_if_some_rows_survive_them():
@@ -384,7 +384,7 @@ def test_a_thousand_repeats_make_one_incident_few_replays_and_a_few_lines(caplog
     fit(Step(step), make_batches(2, {1: "forward"}) * 1000, guard)
     (incident,) = guard.incidents
     assert incident.count == 1000
-    assert len(calls) - 2000 < 20
+    assert len(calls) - 2000 < 30
     assert len(caplog.records) + len(ours(recwarn)) <= 8
 
 

@@ -37,7 +37,7 @@ def test_a_new_process_finds_the_same_cause(incident):
     result = subprocess.run(
         [sys.executable, "-c", program, incident.path], capture_output=True, text=True, env=environment
     )
-    assert result.stdout.strip() == repr(incident.cause), result.stderr
+    assert result.stdout.startswith(repr(incident.cause).partition("\\nPatch: ")[0]), result.stderr
 
 
 @pytest.mark.parametrize("kind", [Model, Manual])
@@ -47,7 +47,8 @@ def test_replay_matches_and_leaves_the_module_alone(kind, precision):
     model = noisy(kind).eval()
     before, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     cause = replay(Path(original.path), model)
-    assert (cause, cause.evidence) == (original.cause, original.cause.evidence)
+    assert cause == original.cause
+    assert original.cause.evidence.startswith(cause.evidence)  # Only a run has healthy batches to test a patch on.
     assert_identical([model.state_dict(), torch.get_rng_state()], [before, rng])
     assert not model.training
 

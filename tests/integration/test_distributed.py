@@ -57,11 +57,11 @@ def test_two_ranks(strategy, scenario):
 
 class PerRank(Model):
     def train_dataloader(self):
-        return loader(make_batches(8, {2: "forward"} if self.global_rank else None, seed=self.global_rank))
+        return loader(make_batches(8, {2: "backward"} if self.global_rank else None, seed=self.global_rank))
 
     def on_train_end(self):
         guard = self.trainer.callbacks[0]
-        causes = [(incident.cause.rank, incident.cause.op) for incident in guard.incidents]
+        causes = [(each.cause.rank, each.cause.op, bool(each.cause.patch)) for each in guard.incidents]
         torch.save([self.state_dict(), guard.stats.rollbacks, causes], f"rank{self.global_rank}.pt")
 
 
@@ -71,5 +71,5 @@ def test_ddp_spawn():
     for rank in range(2):
         weights, rollbacks, causes = torch.load(f"rank{rank}.pt", weights_only=True)
         assert_identical(weights, model.state_dict())
-        assert (rollbacks, causes) == (1, [(1, "log"), (0, "SGD")])
+        assert (rollbacks, causes) == (1, [(1, "sqrt", True), (0, "SGD", False)])
     assert is_finite(model.state_dict())

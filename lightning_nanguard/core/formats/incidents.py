@@ -16,6 +16,7 @@ VERSION = 2
 REPORT = "report.md"
 RECORD = "incident.json"
 REPRODUCTION = "reproduction.pt"
+PATCH = "fix.patch"
 _MAX_RECORD_BYTES = 20_000_000
 
 
@@ -28,6 +29,7 @@ class _StoredCause(BaseModel):
     rows: tuple[int, ...] | None = None
     rank: int | None = None
     fp32_modules: tuple[str, ...] | None = None
+    patch: str | None = None
     evidence: str | None = None
     advice: str | None = None
     headline: str | None = None
@@ -81,6 +83,8 @@ def write(folder: str, incident: Incident) -> None:
     record = {"format": FORMAT, "version": VERSION, "incident": to_dict(incident)}
     files.write(files.join(folder, REPORT), wording.fenced(str(incident)))
     files.write(files.join(folder, RECORD), json.dumps(record, indent=2) + "\n")
+    if incident.cause.patch is not None:
+        files.write(files.join(folder, PATCH), incident.cause.patch)
 
 
 def read(folder: str) -> Incident:

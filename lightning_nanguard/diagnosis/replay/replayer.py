@@ -38,6 +38,8 @@ class Result:
     """What the step returned, under `until_error`."""
     has_communicated: bool = False
     """Whether on several ranks it would have, by a backward pass or a synchronized `log`."""
+    gradient_norms: tuple[float, ...] = ()
+    """Of each weight after each backward pass, without the loss factor, under `measures_gradients`."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Variation:
     """Go on past a non-finite loss or gradient."""
     compiled: bool = False
     """Run it as the loop did, unseen by the mode. That has to have seen one replay, to know what the step writes to."""
+    measures_gradients: bool = False
 
 
 class _Finished(Interruption):
@@ -125,7 +128,8 @@ class Replayer:
                 passes.failure = Failure("error", type(error).__name__, wording.error_summary(error))
             has_communicated = bool(passes.losses) or self.runner.has_synchronized
             kept = output if change.until_error else None
-            return Result(passes.failure, next(iter(passes.losses), 0.0), kept, has_communicated)
+            norms = tuple(passes.gradient_norms)
+            return Result(passes.failure, next(iter(passes.losses), 0.0), kept, has_communicated, norms)
 
     def _vary(self, change: Variation, contents: sandbox.ModuleContents, stack: ExitStack) -> None:
         if change.seed is not None:
@@ -163,6 +167,8 @@ class _BackwardPasses:
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
         self.losses: list[float] = []
+        self._measures_gradients = change.measures_gradients
+        self.gradient_norms: list[float] = []
 
     def _check(self, part: Part, named: dict[str, Tensor]) -> None:
         if self.failure is not None or self._until_error:
@@ -200,6 +206,8 @@ class _BackwardPasses:
         weights = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         source.as_outermost(self._differentiate, loss, gradient, list(weights.values()), options)
         self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
+        if self._measures_gradients:
+            self.gradient_norms += [_gradient_norm(weight) / self._factor for weight in weights.values()]
         if self._runs_hooks:
             self._runner.after_backward()
 
@@ -215,6 +223,11 @@ class _BackwardPasses:
         for target, more in zip(targets, found, strict=True):
             if more is not None:
                 target.grad = more if target.grad is None else target.grad + more
+
+
+def _gradient_norm(weight: Tensor) -> float:
+    with internals.unseen_by_modes():
+        return 0.0 if weight.grad is None else float(torch.linalg.vector_norm(tensors.values(weight.grad).float()))
 
 
 def _has_reentrant_checkpoint(loss: Tensor) -> bool:
