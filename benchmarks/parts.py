@@ -9,7 +9,7 @@ from benchmarks import common
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
-from lightning_nanguard.recovery.snapshot import Snapshot, size_in_bytes
+from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot, size_in_bytes
 
 
 def ratio(function, baseline):
@@ -20,7 +20,8 @@ def scanner(trainer, weights):
     """All that a step does with the gradients: find them, scan them and fetch the norms."""
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), LightningLoop(trainer).ranks)
+    loop = LightningLoop(trainer)
+    gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), loop.ranks, loop.console)
     return lambda: gradients.is_current() and to_host([gradients.scan()])
 
 
@@ -41,9 +42,9 @@ def main():
         rows.append([f"gradient scan, {count:,} tensors of 256 values", f"{each * 1e6:.2f} µs a tensor"])
 
     state = LightningLoop(trainer).state
-    source = torch.randn(size_in_bytes(state) // 4, device=device)
+    source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)
     target, snapshot = torch.zeros(len(source), pin_memory=device == "cuda"), Snapshot()
-    copying = ratio(lambda: snapshot.take(state), lambda: target.copy_(source))
+    copying = ratio(lambda: snapshot.take(state, FrozenWeights()), lambda: target.copy_(source))
     rows.append([f"a snapshot's copy, {len(source) * 4 / 1e9:.1f} GB", f"{copying:.2f} x one flat copy"])
     common.table(["work", "measured"], rows)
 

@@ -1,6 +1,7 @@
-"""What only a GPU can show."""
+"""The promises on a GPU. `tests/device/test_sim_promises.py` runs the same tests on the stand-in."""
 
 import warnings
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -29,20 +30,42 @@ from tests.helpers import (
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("fused", [False, True])
-def test_bit_for_bit(precision, fused):
+class Cuda:
+    name = "cuda"
+
+    def options(self, precision="32-true"):
+        return {"accelerator": "cuda", "precision": precision}
+
+    @contextmanager
+    def counting_waits(self):
+        """Yields a function that gives the count so far."""
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                yield lambda: sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def device():
+    return Cuda()
+
+
+@pytest.mark.parametrize(("precision", "fused"), [*((each, False) for each in PRECISIONS), ("16-mixed", True)])
+def test_bit_for_bit(device, precision, fused):
     def run(made, *callbacks):
         model = Model(partial(adam, fused=fused), decaying, batch_norm=True)
-        return training_state(fit(model, made, *callbacks, accelerator="cuda", precision=precision))
+        return training_state(fit(model, made, *callbacks, **device.options(precision)))
 
-    faults = {0: "input", 9: "forward"}
-    made = make_batches(16, faults)
+    faults = {0: "input", 6: "forward"}
+    made = make_batches(9, faults)
     actual = run(made, NanGuardCallback(snapshot_every_n_steps=3), ActivationMonitor(every_n_steps=2))
     assert_identical(actual, run(without(made, faults)))
 
 
-def test_a_rollback_from_pinned_memory():
+def test_a_rollback_from_host_memory(device):
     history = History()
     fit(
         Model(adam),
@@ -50,34 +73,30 @@ def test_a_rollback_from_pinned_memory():
         NanGuardCallback(snapshot_every_n_steps=5),
         Sabotage([17]),
         history,
-        accelerator="cuda",
+        **device.options(),
     )
     assert_identical(history.states[19]["model"], history.states[10]["model"])
     assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (19, 10)))
 
 
 @pytest.mark.parametrize(("phase", "op"), [("forward", "log"), ("backward", "sqrt")])
-def test_diagnosis_and_replay_with_dropout(phase, op):
-    (incident,) = guarded(Model(dropout=0.5), make_batches(4, {2: phase}), accelerator="cuda").incidents
+def test_diagnosis_and_replay_with_dropout(device, phase, op):
+    (incident,) = guarded(Model(dropout=0.5), make_batches(4, {2: phase}), **device.options()).incidents
     assert (incident.cause.op, incident.cause.line, incident.cause.rows) == (
         op,
         line_of(f"{phase} culprit"),
         (BAD_ROW,),
     )
-    assert replay(incident.path, Model(dropout=0.5).cuda()).evidence == incident.cause.evidence
+    assert replay(incident.path, Model(dropout=0.5).to(device.name)).evidence == incident.cause.evidence
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_a_healthy_step_waits_for_the_device_once(precision):
-    def syncs(*callbacks):
-        def switch(trainer, *args):
-            torch.cuda.set_sync_debug_mode("warn" if 20 <= trainer.global_step < 80 else "default")
+def test_a_healthy_step_waits_for_the_device_once(device, precision):
+    def waits(*callbacks):
+        totals, options = [], device.options(precision) | {"logger": TensorBoardLogger("logs"), "log_every_n_steps": 10}
+        with device.counting_waits() as count:
+            counter = LambdaCallback(on_train_batch_start=lambda *args: totals.append(count()))
+            fit(Model(adam, batch_norm=True), make_batches(18), counter, *callbacks, **options)
+        return totals[17] - totals[5]
 
-        model, logger = Model(adam, batch_norm=True), TensorBoardLogger("logs")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            options = {"accelerator": "cuda", "precision": precision, "logger": logger}
-            fit(model, make_batches(81), LambdaCallback(on_train_batch_start=switch), *callbacks, **options)
-        return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
-
-    assert syncs(NanGuardCallback()) - syncs() <= 60
+    assert waits(NanGuardCallback()) - waits() == 12

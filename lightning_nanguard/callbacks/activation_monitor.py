@@ -1,4 +1,5 @@
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import lightning.pytorch as pl
@@ -79,7 +80,7 @@ class ActivationMonitor(Callback):
         if compiled:
             names = wording.listing(map(wording.module_name, compiled))
             self._console.warn_once("compiled", f"ActivationMonitor cannot see into {names}, which is compiled.")
-        self._probe = Probe(modules, is_muted=is_replaying)
+        self._probe = Probe(modules, is_replaying, self._console)
 
     @override
     def on_train_batch_end(
@@ -125,5 +126,6 @@ class ActivationMonitor(Callback):
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if self._probe is not None:
-            self._finish_sample(trainer, self._probe)
+            with suppress(RuntimeError):  # The device may have failed, and that must not hide the first error.
+                self._finish_sample(trainer, self._probe)
         self._writer = None

@@ -1,11 +1,14 @@
 """Writing to any fsspec location so that a file is whole or absent."""
 
+import glob
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 
 def join(folder: str, name: str) -> str:
@@ -17,9 +20,19 @@ def exists(path: str) -> bool:
     return bool(filesystem.exists(inner))
 
 
+def _would_glob(filesystem: AbstractFileSystem, *paths: str) -> bool:
+    """An object store's `mv` and `rm` take `run[1]` for a pattern, and so miss it or hit `run1`."""
+    return not isinstance(filesystem, LocalFileSystem) and any(map(glob.has_magic, paths))
+
+
 def remove(path: str) -> None:
     filesystem, inner = url_to_fs(path)
-    if filesystem.exists(inner):
+    if _would_glob(filesystem, inner):
+        for file in filesystem.find(inner):
+            filesystem.rm_file(file)
+        with suppress(OSError):  # In most stores a folder goes with its last file.
+            filesystem.rmdir(inner)
+    elif filesystem.exists(inner):
         filesystem.rm(inner, recursive=True)
 
 
@@ -32,7 +45,15 @@ def rename(source: str, target: str) -> None:
     filesystem, inner = url_to_fs(source)
     destination = url_to_fs(target)[1]
     filesystem.makedirs(posixpath.dirname(destination), exist_ok=True)
-    filesystem.mv(inner, destination, recursive=filesystem.isdir(inner))
+    if not _would_glob(filesystem, inner, destination):
+        filesystem.mv(inner, destination, recursive=filesystem.isdir(inner))
+        return
+    if not filesystem.exists(inner):
+        raise FileNotFoundError(source)
+    for file in filesystem.find(inner):
+        filesystem.makedirs(posixpath.dirname(copy := destination + file.removeprefix(inner)), exist_ok=True)
+        filesystem.cp_file(file, copy)
+    remove(source)
 
 
 @contextmanager

@@ -17,8 +17,20 @@ from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import RngState
 
 FORMAT = "nanguard-reproduction"
-VERSION = 1
+VERSION = 2
+MAX_FROZEN_BYTES = 100_000_000
+"""Frozen weights that together pass this are left out. The user has them, and a checksum shows that."""
 _DtypeName = Literal["fp16", "bf16", "fp32", "fp64"]
+
+
+class LeftOut(BaseModel):
+    """What is known about a frozen weight that was not stored."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    shape: list[int]
+    dtype: torch.dtype
+    checksum: int
 
 
 class Reproduction(BaseModel):
@@ -38,6 +50,7 @@ class Reproduction(BaseModel):
     default_dtype: _DtypeName = "fp32"
     loss_factor: float = 1.0
     weights: dict[str, Tensor]
+    left_out: dict[str, LeftOut] = {}
     buffers: dict[str, Tensor] = {}
     frozen: list[str] = []
     evaluating: list[str] = []
@@ -60,7 +73,9 @@ def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth
     assert micro_batch.rng is not None
     modules = by_plain_name(replayer.model.named_modules())
     with replayer.rewound(micro_batch):
-        buffers = {name: pack(buffer) for name, buffer in by_plain_name(replayer.runner.state.buffers()).items()}
+        buffers = {
+            name: pack(buffer.detach()) for name, buffer in by_plain_name(replayer.runner.state.buffers()).items()
+        }
         frozen = [
             name
             for name, weight in by_plain_name(replayer.model.named_parameters()).items()
@@ -73,8 +88,8 @@ def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth
         "position": micro_batch.position._asdict(),
         "rank": rank,
         "growth": growth,
-        "batch": pack(micro_batch.batch),
-        "arguments": pack(micro_batch.arguments),
+        "batch": pack(micro_batch.batch, replayer.device.type),
+        "arguments": pack(micro_batch.arguments, replayer.device.type),
         "iterated": micro_batch.iterated,
         "rng": pack([rng.python, rng.numpy, rng.cpu, rng.device, rng.held]),
         "device": replayer.device.type,
@@ -90,9 +105,15 @@ def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth
 
 def save(path: str, step: dict[str, Any], model: nn.Module) -> None:
     weights = {name: weight.detach() for name, weight in by_plain_name(model.named_parameters()).items()}
+    frozen = {name: weights[name] for name in step["frozen"]}
+    left_out = {}
+    if sum(map(tensors.size_in_bytes, frozen.values())) > MAX_FROZEN_BYTES:
+        for (name, weight), checksum in zip(frozen.items(), tensors.checksums(list(frozen.values())), strict=True):
+            left_out[name] = {"shape": list(weight.shape), "dtype": weight.dtype, "checksum": checksum}
+            del weights[name]
     try:
         with files.opened(path, "wb") as file:
-            torch.save(step | {"weights": weights}, file)
+            torch.save(step | {"weights": weights, "left_out": left_out}, file)
     except BaseException:
         with suppress(OSError):
             files.remove(path)

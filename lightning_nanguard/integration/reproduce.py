@@ -57,6 +57,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
 
     Raises:
         ValueError: If the folder holds no whole reproduction, or ``module`` does not fit the saved weights.
+            Frozen weights of over 100 MB are not saved, so ``module`` has to hold the same ones.
     """
     folder = os.fspath(path)
     saved = reproduction.load(folder)
@@ -82,10 +83,12 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
 def _put_state(saved: Reproduction, module: pl.LightningModule, stack: ExitStack) -> None:
     weights: dict[str, Tensor] = by_plain_name(module.named_parameters())
     shapes = {name: weight.shape for name, weight in weights.items()}
-    if misfits := [name for name, weight in saved.weights.items() if shapes.get(name) != weight.shape]:
+    expected = {name: tuple(weight.shape) for name, weight in (saved.weights | saved.left_out).items()}
+    if misfits := [name for name, shape in expected.items() if shapes.get(name) != shape]:
         raise ValueError(
             f"the module does not fit the saved weights: it lacks, or has another shape for, {wording.listing(misfits)}"
         )
+    _check_frozen_weights(saved, weights, stack)
     values = saved.weights | saved.buffers
     for name, tensor in (weights | by_plain_name(state.named_buffers(module))).items():
         if name in values:
@@ -98,6 +101,18 @@ def _put_state(saved: Reproduction, module: pl.LightningModule, stack: ExitStack
         part.training = name not in saved.evaluating
         if name in saved.in_float32:
             patches.run_in_float32(stack, part, module.device.type)
+
+
+def _check_frozen_weights(saved: Reproduction, weights: dict[str, Tensor], stack: ExitStack) -> None:
+    for name, stored in saved.left_out.items():
+        if weights[name].dtype is not stored.dtype:  # A precision such as "bf16-true" had converted the module.
+            stack.enter_context(tensors.holding(weights[name], weights[name].detach().to(stored.dtype)))
+    checksums = zip(saved.left_out, tensors.checksums([weights[name] for name in saved.left_out]), strict=True)
+    if changed := [name for name, checksum in checksums if checksum != saved.left_out[name].checksum]:
+        raise ValueError(
+            f"the frozen weights were too large to save, and the module has other values in {wording.listing(changed)}."
+            " Load the ones that the run had."
+        )
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_nanguard.core.console import Console
 from lightning_nanguard.measure.scan import to_host
 from lightning_nanguard.runtime import containers, internals, state, tensors
 from lightning_nanguard.runtime.layer_values import FIELDS, LayerValues
@@ -29,10 +30,21 @@ def observable_modules(model: nn.Module) -> tuple[dict[str, nn.Module], list[str
     return modules, compiled
 
 
+def _measure_chunk(chunk: Tensor) -> Tensor:
+    """The largest finite magnitude, and how many values are not finite and how many have underflowed."""
+    magnitudes = chunk.abs()
+    finite = torch.count_nonzero(magnitudes < math.inf)
+    small = torch.count_nonzero(magnitudes < torch.finfo(chunk.dtype).tiny)
+    underflowed = small - chunk.numel() + torch.count_nonzero(magnitudes)
+    peak = magnitudes.nan_to_num_(0, 0).amax().float()
+    return torch.stack([peak, (chunk.numel() - finite).float(), underflowed.float()])
+
+
 class Probe:
     """Hooks that stay for one batch. They leave their results on the device until `finish`."""
 
-    def __init__(self, modules: dict[str, nn.Module], is_muted: Callable[[], bool]) -> None:
+    def __init__(self, modules: dict[str, nn.Module], is_muted: Callable[[], bool], console: Console) -> None:
+        self._console = console
         self._names = list(modules)
         self._is_muted = is_muted
         self._found: list[tuple[str, int, torch.dtype, int, Tensor]] = []
@@ -50,13 +62,12 @@ class Probe:
                 self._handles.append(main.register_hook(partial(self._measure, name, 1)))
 
     def _measure(self, name: str, side: int, tensor: Tensor | None) -> None:
-        if tensor is None or not (size := (magnitudes := tensors.values(tensor).abs()).numel()):
-            return
-        finite = torch.count_nonzero(magnitudes < math.inf)
-        small = torch.count_nonzero(magnitudes < torch.finfo(magnitudes.dtype).tiny)
-        underflowed = small - size + torch.count_nonzero(magnitudes)
-        peak = magnitudes.nan_to_num_(0, 0).amax().float()
-        self._found.append((name, side, magnitudes.dtype, size, torch.stack([peak, size - finite, underflowed])))
+        with self._console.attempt("measure a layer's values", "That layer is left out."):
+            if tensor is None or not (numbers := tensors.values(tensor)).numel():
+                return
+            by_chunk = torch.stack([_measure_chunk(chunk) for chunk in tensors.chunks(numbers)])
+            found = torch.cat([by_chunk[:, :1].amax(0), by_chunk[:, 1:].sum(0)])
+            self._found.append((name, side, numbers.dtype, numbers.numel(), found))
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -64,7 +75,7 @@ class Probe:
 
     def finish(self, step: int) -> LayerValues:
         self.remove()
-        dtypes = {name: dtype for name, side, dtype, _, _ in self._found if side == 0}
+        dtypes = {name: dtype for name, _, dtype, _, _ in reversed(self._found)}
         places = {name: place for place, name in enumerate(name for name in self._names if name in dtypes)}
         values = np.full((len(places), 2, len(FIELDS)), np.nan)
         for (name, side, dtype, size, _), numbers in zip(

@@ -6,7 +6,7 @@ Containers are read and filled through their built-in base class, since their ow
 import copy
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,21 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     return items + [(Attribute(name), item) for name, item in attributes(value).items()]
 
 
+def blank(kind: type) -> Any:
+    """An instance on which none of its class's own code has run."""
+    built_in: Any = next(base for base in kind.__mro__ if isinstance(base.__new__, BuiltinFunctionType))
+    return built_in.__new__(kind)
+
+
+def can_be_blank(kind: type) -> bool:
+    """Whether its items and attributes are all that an instance holds. One written in C may hold more."""
+    native = next(base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
+    try:
+        return native in (object, SimpleNamespace, *_MUTABLE) and blank(kind) is not None
+    except TypeError:
+        return False
+
+
 def _copy(value: Any) -> Any:
     kind = type(value)
     if kind is list or kind is dict:
@@ -65,16 +80,15 @@ def _copy(value: Any) -> Any:
         return value
     if hasattr(kind, "__copy__") and (twin := copy.copy(value)) is not value:
         return twin
-    built_in: Any = next(base for base in kind.__mro__ if isinstance(base.__new__, BuiltinFunctionType))
-    twin = built_in.__new__(kind)
+    twin = blank(kind)
     if isinstance(value, list):
         list.extend(twin, value)
     if getattr(value, "__dict__", None) is value:  # A dict whose keys are its attributes.
         object.__setattr__(twin, "__dict__", twin)
-    return _fill(twin, _children(value))
+    return fill(twin, _children(value))
 
 
-def _fill(twin: Any, children: list[tuple[Any, Any]]) -> Any:
+def fill(twin: Any, children: list[tuple[Any, Any]]) -> Any:
     kind = type(twin)
     if isinstance(twin, tuple):
         items = [item for _, item in children]
@@ -116,7 +130,7 @@ def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool
     seen[id(node)] = (node, node if twin is None else twin)
     results = [(key, _walk(item, (*path, key), visit, copies, seen)) for key, item in children]
     if copies or any(new is not old for (_, new), (_, old) in zip(results, children, strict=True)):
-        seen[id(node)] = (node, _fill(_copy(node) if twin is None else twin, results))
+        seen[id(node)] = (node, fill(_copy(node) if twin is None else twin, results))
     return seen[id(node)][1]
 
 

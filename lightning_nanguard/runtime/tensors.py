@@ -150,14 +150,14 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor, the sum of its bits in 32-bit words. It is the same on any device."""
     sums = []
     for tensor in tensors:
-        total = torch.zeros((), dtype=torch.int32, device=tensor.device)
+        total = torch.zeros((), dtype=torch.int64, device=tensor.device)
         for part in parts(tensor.detach()):
             dense = part.int_repr() if part.is_quantized else part if part.layout is torch.strided else values(part)
             for chunk in chunks(dense):
-                data = chunk.resolve_conj().reshape(-1).view(torch.uint8)
+                data = chunk.resolve_conj().reshape(-1).contiguous().view(torch.uint8)
                 if len(data) % 4 or data.storage_offset() % 4:
                     data = torch.cat([data, data.new_zeros(-len(data) % 4)])
-                total += data.view(torch.int32).sum(dtype=torch.int32).to(total.device)
+                total += data.view(torch.int32).sum(dtype=torch.int64).to(total.device)
         sums.append(total)
     return list(map(int, to_numbers(sums)))
 
@@ -165,6 +165,16 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 def size_in_bytes(tensor: Tensor) -> int:
     dense = (part if part.layout is torch.strided else values(part) for part in parts(tensor))
     return sum(part.numel() * part.element_size() for part in dense)
+
+
+def copy_to_host(source: Tensor, storage: Tensor | None = None) -> Tensor:
+    """A copy in `storage`, if that has the dtype. Nothing waits for it, so the host must not read it at once."""
+    source = source.detach()
+    if source.layout is not torch.strided or source.is_quantized or source.is_nested or type(source) is not Tensor:
+        return source.to("cpu", copy=True)
+    if storage is None or storage.dtype is not source.dtype:
+        storage = torch.empty_like(source, device="cpu", pin_memory=source.is_cuda)
+    return storage.copy_(source, non_blocking=not source.is_mps)  # MPS has no pinned memory to make that safe.
 
 
 def overwrite(tensor: Tensor, saved: Tensor) -> None:

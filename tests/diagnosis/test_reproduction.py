@@ -15,6 +15,7 @@ import torch
 
 from lightning_nanguard import NanGuardCallback, replay
 from lightning_nanguard.cli import main
+from lightning_nanguard.diagnosis import reproduction
 from tests.diagnosis.test_investigation import CONTAINERS, Unpacking
 from tests.helpers import PRECISIONS, ROOT, Manual, Model, assert_identical, fit, guarded, make_batches
 
@@ -76,6 +77,40 @@ def test_any_batch_is_stored_without_pickle(name):
     assert replay(original.path, Unpacking()).evidence == original.cause.evidence
 
 
+def test_a_batch_of_the_users_own_class():
+    class Rows:
+        def __init__(self, x, y, gate):
+            self.x, self.y, self.gate = x, y, gate
+
+        def pop(self, name):
+            return vars(self).pop(name)
+
+    model = Unpacking()
+    model.container = Rows
+    (original,) = guarded(model, make_batches(2, {1: "backward"})).incidents
+    assert replay(original.path, Unpacking()).evidence == original.cause.evidence
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_large_frozen_weights_are_left_out_and_checked(precision, monkeypatch):
+    def adapted():
+        model = Model()
+        model.base = torch.nn.Linear(500, 500).requires_grad_(False)
+        return model
+
+    monkeypatch.setattr(reproduction, "MAX_FROZEN_BYTES", 100_000)
+    (original,) = guarded(adapted(), make_batches(2, {1: "forward"}), precision=precision).incidents
+    assert Path(original.path, "reproduction.pt").stat().st_size < 50_000
+    model = adapted()
+    assert replay(original.path, model) == original.cause
+    assert model.base.weight.dtype is torch.float32
+    model.base.bias[7] += 1
+    with pytest.raises(ValueError, match=r"other values in base\.bias\."):
+        replay(original.path, model)
+    with pytest.raises(ValueError, match=r"does not fit.*base\.weight"):
+        replay(original.path, Model())
+
+
 def test_a_reproduction_holds_the_batch_and_not_the_dataset_around_it():
     class WithExtras(Model):
         def transfer_batch_to_device(self, batch, device, dataloader_idx):
@@ -98,8 +133,9 @@ def test_only_so_many_incidents_keep_training_data(limit):
         replay(incidents[-1].path, Model())
 
 
-def test_any_fsspec_url_will_do(capsys):
-    guard = NanGuardCallback(dirpath="memory://bucket/run", action="halt", patience=1)
+@pytest.mark.parametrize("folder", ["run", "run[lr=1]"])
+def test_any_fsspec_url_will_do(folder, capsys):
+    guard = NanGuardCallback(dirpath=f"memory://bucket/{folder}", action="halt", patience=1)
     with pytest.raises(RuntimeError) as raised:
         fit(Model(), make_batches(3, {1: "forward"}), guard)
     assert replay(guard.incidents[0].path, Model()) == guard.incidents[0].cause

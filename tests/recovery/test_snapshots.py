@@ -10,7 +10,7 @@ from lightning_nanguard.core.config import Config
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.recovery.snapshot import size_in_bytes
 from lightning_nanguard.recovery.snapshots import Snapshots
-from tests.helpers import Model, Sabotage, fit, guarded, make_batches, ours
+from tests.helpers import History, Model, Sabotage, assert_identical, fit, guarded, make_batches, ours
 
 
 def kept_after(script, capacity=3):
@@ -51,6 +51,46 @@ def test_going_back_drops_the_later_snapshots():
     snapshots = kept_after(".........")
     assert snapshots.restore(snapshots.points.kept[1]) == 3
     assert described(snapshots) == [(4, True), (6, True)]
+
+
+def with_a_frozen_base():
+    model = Model()
+    model.base = torch.nn.Linear(500, 500).requires_grad_(False)
+    return model
+
+
+def test_frozen_weights_are_kept_once_for_all_snapshots():
+    loop = LightningLoop(fit(with_a_frozen_base(), make_batches(1)))
+    snapshots = Snapshots(Config(max_snapshot_gb=0.0011), loop.state, loop.ranks, loop.console, enabled=True)
+    memory = set()
+    for step in range(3):
+        snapshots.take(step, verified=True)
+        memory.add(snapshots.newest()[1].host_tensors(loop.state)[id(loop.state.model.base.weight)].data_ptr())
+    assert (len(snapshots.points.kept), len(memory)) == (3, 1)
+
+
+def test_a_frozen_weight_that_changes_anyway_is_rolled_back_with_the_rest():
+    teach = LambdaCallback(on_train_batch_end=lambda trainer, model, *args: model.base.bias.data.add_(1))
+    history = History()
+    guarded(with_a_frozen_base(), make_batches(20), teach, Sabotage([17]), history, guard={"snapshot_every_n_steps": 5})
+    assert_identical(history.states[19]["model"], history.states[10]["model"])
+
+
+def test_pinned_memory_counts_as_it_is_rounded(monkeypatch):
+    state = LightningLoop(fit(with_a_frozen_base(), make_batches(1))).state
+    frozen = {id(state.model.base.weight)}
+    assert size_in_bytes(state, frozen)[1] == 500 * 500 * 4
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    assert size_in_bytes(state, frozen)[1] == 2**20
+
+
+@pytest.mark.parametrize(("wrecked_at", "diagnose", "back_to"), [(55, True, 50), (55, False, 0), (49, True, 0)])
+def test_a_replay_verifies_the_newest_snapshot(wrecked_at, diagnose, back_to):
+    """Too few steps have followed the one from step 50. In the last case it holds the damage."""
+    options = {"snapshot_every_n_steps": 50, "diagnose": diagnose}
+    guard = guarded(Model(), make_batches(70), Sabotage([wrecked_at], 1e30), guard=options)
+    assert guard.stats.rollbacks == 1
+    assert f"to step {back_to}, because" in "".join(map(str, guard.incidents))
 
 
 class NoMemory(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Sees every op of a replay, to keep it from hanging, overrunning or changing the model."""
+"""Sees every op of a replay, to keep it from hanging, overrunning, tripping a device assert or changing the model."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.diagnosis.replay import asserts
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.runtime import higher_order_internals, internals
 from lightning_nanguard.runtime.containers import tensors_in
@@ -102,6 +103,8 @@ class ReplayMode(internals.TorchDispatchMode):
             if not self._vote():
                 raise PeerStopped
         named = dict(zip((name for name, _ in _schema(op)), args, strict=False)) | kwargs
+        if any(isinstance(value, Tensor) and not (value.is_cpu or value.is_meta) for value in args):
+            asserts.check(op, named)
         written = [tensor for name, writes in _schema(op) if writes for tensor in tensors_in(named.get(name))]
         if self.module_contents is not None:
             for tensor in written:

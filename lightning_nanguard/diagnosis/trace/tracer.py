@@ -11,13 +11,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_nanguard.diagnosis.replay.mode import ReplayMode, is_collective
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
-from lightning_nanguard.diagnosis.trace import values
+from lightning_nanguard.diagnosis.trace import kernels, values
 from lightning_nanguard.diagnosis.trace.calls import BadInput, Call, op_name
 from lightning_nanguard.diagnosis.trace.nodes import Nodes
 from lightning_nanguard.diagnosis.trace.origins import Origin, Source, Taint
 from lightning_nanguard.diagnosis.trace.sites import Sites
 from lightning_nanguard.diagnosis.trace.values import Contents
-from lightning_nanguard.runtime import batches, containers, internals, state
+from lightning_nanguard.runtime import batches, containers, internals, state, tensors
 from lightning_nanguard.runtime.containers import tensors_in
 
 _HOPS_WITH_ROWS = 12
@@ -41,6 +41,7 @@ class Tracer(ReplayMode):
         self._taints: dict[tuple[int, bool], Taint] = {}
         self._known: dict[int, tuple[Source, str]] = {}
         self._references: dict[int, object] = {}
+        self._allocations: dict[int, kernels.Allocation] = {}
         self._as_numbers: dict[str, Taint] = {}
         self._length: int | None = None
         self._order = 0
@@ -89,6 +90,8 @@ class Tracer(ReplayMode):
     def _lookup(self, tensor: Tensor, found: Contents, nan: bool) -> Taint:
         if (known := self._taints.get((_key(tensor), nan))) is not None:
             return known
+        if (allocation := self._allocations.get(_key(tensor))) is not None:
+            return self._with_rows(allocation.taint(found.word(nan), nan), tensor)
         # What no op of the replay made is from the batch or the model, or else a global or a NumPy array.
         source, name = self._known.get(_key(tensor), _FROM_OUTSIDE)
         if name is None and self.communicates and self._sites.here().line is None:
@@ -105,23 +108,30 @@ class Tracer(ReplayMode):
         self.drew_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
         if is_collective(op):
             return self._communicate(op, args, kwargs)
-        unread = ("out", "self") if _IGNORES_SELF.fullmatch(name) else ("out",)
+        unread: tuple[str, ...] = ("out", "self") if _IGNORES_SELF.fullmatch(name) else ("out",)
+        is_attention = "attention" in name  # Its log-sum-exp is padded with Inf, which its backward never reads.
+        if is_attention:
+            unread += ("logsumexp",)
         read = {key: value for key, value in named.items() if key not in unread}
         if "batch_norm" in name and named.get("training"):  # Its schema does not say that it writes to these.
             written = [*written, *tensors_in([named.get("running_mean"), named.get("running_var")])]
         inputs = tensors_in(read)
         overwritten = [tensor for tensor in inputs if _is_among(tensor, written)]
-        bad_before = self._bad_among([tensor for tensor in overwritten if _key(tensor) in self._references])
+        bad_before = self._bad_among([tensor for tensor in overwritten if self._has_seen(tensor)])
 
         result = op(*args, **kwargs)
 
         if name == "_local_scalar_dense" and isinstance(result, float) and not math.isfinite(result):
             self._as_numbers[str(result)] = self._taint_of(args[0])
+        if kernels.ALLOCATES.fullmatch(name) and storage_of(result) is not None:
+            self._note_allocation(name, result, node)
         if (op.is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
             return result
         call = None
         for output in {id(tensor): tensor for tensor in (*tensors_in(result), *written)}.values():
             found = values.contents(output)
+            if is_attention and node is None and _is_among(output, tensors_in(result)[1:]):
+                found = Contents(nan=found.nan)
             if found.kinds and call is None:
                 intact = [] if name == "lift_fresh" else [t for t in inputs if not _is_among(t, overwritten)]
                 arguments = {key: value for key, value in read.items() if not _is_among(value, overwritten)}
@@ -132,6 +142,23 @@ class Tracer(ReplayMode):
             if found.peak > _FP16_LIMIT / 4 and output.dtype is torch.float16 and node is None:
                 self._note_near_limit(found, inputs)
         return result
+
+    def _has_seen(self, tensor: Tensor) -> bool:
+        return _key(tensor) in self._references or _key(tensor) in self._allocations
+
+    def _note_allocation(self, name: str, tensor: Tensor, node: Any) -> None:
+        if not tensors.is_float(tensor) or (node is not None and internals.custom_function_name(node) is None):
+            return
+        function, given = self._sites.caller()
+        here = self._sites.here()
+        origin = Origin("forward", self._order, "", function or name, here, inputs=kernels.UNSEEN)
+        if node is not None:
+            op, site = self._nodes.forward_call(node)
+            origin = Origin(
+                "backward", self._order, "", op, site, node=self._nodes.position(node), backward_line=here.line
+            )
+        inputs = [entry.taint for entry in self._bad_among([each for each in given if self._has_seen(each)])]
+        self._allocations[_key(tensor)] = kernels.Allocation(origin, inputs, StorageWeakRef(tensor.untyped_storage()))
 
     def _store(self, output: Tensor, taint: Taint) -> None:
         key = (self._pin(output), taint.nan)

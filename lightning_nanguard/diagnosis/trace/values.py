@@ -1,7 +1,7 @@
 """What a tensor, or the inputs of an op, held."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,19 @@ class Contents(NamedTuple):
         return "NaN" if nan else "inf" if self.plus_inf else "-inf"
 
 
+def _bounds(numbers: Tensor, change: Callable[[Tensor], Tensor] = lambda chunk: chunk) -> tuple[float, float]:
+    """The least and the greatest value, or NaN twice. `change` gets one chunk at a time, which bounds its memory."""
+    pairs = [torch.aminmax(change(chunk)) for chunk in tensors.chunks(numbers)]
+    found = tensors.to_numbers([bound for pair in pairs for bound in pair])
+    return (math.nan, math.nan) if any(map(math.isnan, found)) else (min(found), max(found))
+
+
 def contents(tensor: Tensor) -> Contents:
     if not tensors.is_float(tensor) or not (numbers := tensors.values(tensor)).numel():
         return Contents()
-    low, high = (bound.item() for bound in torch.aminmax(numbers))
+    low, high = _bounds(numbers)
     if nan := math.isnan(high):
-        low, high = (bound.item() for bound in torch.aminmax(numbers.nan_to_num(0, math.inf, -math.inf)))
+        low, high = _bounds(numbers, lambda chunk: chunk.nan_to_num(0, math.inf, -math.inf))
     plus_inf, minus_inf = high == math.inf, low == -math.inf
     return Contents(nan, plus_inf, minus_inf, 0.0 if nan or plus_inf or minus_inf else max(-low, high))
 
@@ -47,20 +54,23 @@ def is_dense(tensor: Tensor) -> bool:
 
 def mask(tensor: Tensor, nan: bool | None) -> Tensor:
     """Where a dense tensor is NaN, or Inf, or with `None` either."""
-    return ~tensor.isfinite() if nan is None else tensor.isnan() if nan else tensor.isinf()
+    found = torch.empty(tensor.shape, dtype=torch.bool, device=tensor.device)
+    for chunk, target in zip(tensors.chunks(tensor), tensors.chunks(found), strict=True):
+        target.copy_(~chunk.isfinite() if nan is None else chunk.isnan() if nan else chunk.isinf())
+    return found
 
 
 def first_bad(tensor: Tensor, nan: bool) -> Position | None:
     if not is_dense(tensor):
         return None
-    flat = mask(tensor, nan).reshape(-1).to(torch.uint8).argmax().item()
+    flat = mask(tensor, nan).reshape(-1).view(torch.uint8).argmax().item()
     return tuple(tensor.shape), tuple(map(int, np.unravel_index(int(flat), tensor.shape)))
 
 
 def peak(tensor: Tensor) -> float:
     """The largest finite magnitude."""
     numbers = tensors.values(tensor)
-    return numbers.abs().nan_to_num(0, 0, 0).max().item() if numbers.numel() else 0.0
+    return _bounds(numbers, lambda chunk: chunk.abs().nan_to_num(0, 0, 0))[1] if numbers.numel() else 0.0
 
 
 def describe_inputs(name: str, named: Mapping[str, Any], position: Position | None, pointwise: bool) -> str:
@@ -85,14 +95,19 @@ def describe_inputs(name: str, named: Mapping[str, Any], position: Position | No
     return "; ".join(ranges[:4])
 
 
+def _finite_or(chunk: Tensor, other: float) -> Tensor:
+    return chunk.nan_to_num(other, other, other) if chunk.is_floating_point() else chunk.float()
+
+
 def _range(tensor: Tensor) -> str:
     numbers = tensors.values(tensor)
-    finite = numbers[numbers.isfinite()].double() if tensors.is_float(tensor) else numbers.double()
+    ((bad, size),) = tensors.count_nonfinite([numbers])
     parts = []
-    if finite.numel():
-        low, high = (wording.number(bound.item()) for bound in torch.aminmax(finite))
+    if bad < size:
+        low = wording.number(_bounds(numbers, lambda chunk: _finite_or(chunk, math.inf))[0])
+        high = wording.number(_bounds(numbers, lambda chunk: _finite_or(chunk, -math.inf))[1])
         parts.append(f"all {low}" if low == high else f"from {low} to {high}")
-    if bad := numbers.numel() - finite.numel():
+    if bad:
         found = contents(tensor)
         parts.append(f"{bad:,} {' or '.join(map(found.word, found.kinds))}")
     return f"{'' if tensor.is_nested else list(tensor.shape)} {' and '.join(parts)}"

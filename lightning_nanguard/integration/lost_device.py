@@ -1,0 +1,89 @@
+"""The end of a fit whose device has failed for good. Only host memory is left, and no other rank can be reached."""
+
+import logging
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_nanguard.core import device_errors, files, wording
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.integration import patches
+from lightning_nanguard.recovery.snapshot import Snapshot
+from lightning_nanguard.recovery.snapshots import Snapshots
+from lightning_nanguard.runtime import containers
+from lightning_nanguard.runtime.loop import Loop
+
+_ASSERT = (
+    "a kernel's assert failed on the device, which this process can no longer use, so the step can be neither skipped"
+    " nor replayed. Usually an index is out of range, or a NaN has reached `binary_cross_entropy`, `multinomial` or"
+    " `bernoulli`. Kernels run asynchronously, so the traceback may show a later line. To find it, run again with"
+    ' `CUDA_LAUNCH_BLOCKING=1`, or with `accelerator="cpu"`, where it is an ordinary exception.'
+)
+
+
+def find(device: torch.device) -> Exception | None:
+    """The error that every call on the device now raises, if there is one.
+
+    The exception that ended the fit may not show it: cuBLAS and cuDNN have their own words for an earlier assert.
+    """
+    try:
+        torch.zeros((), device=device).item()
+    except Exception as error:
+        return error if device_errors.is_fatal(error) else None
+    return None
+
+
+def report(trainer: Trainer, loop: Loop, failure: Exception, snapshots: Snapshots, path: str) -> str:
+    """Save the newest snapshot at `path`, say what happened, and return those words."""
+    what = f"the device failed ({wording.error_summary(failure)}), and this process can no longer use it."
+    newest = snapshots.newest()
+    if newest is None:
+        saved = "There is no snapshot to save."
+    elif loop.ranks.sharded:
+        saved = "No snapshot was saved, since this rank holds only its own shards."
+    else:
+        step, snapshot = newest
+        try:
+            with files.whole(path) as partial, files.opened(partial, "wb") as file:
+                torch.save(_checkpoint(trainer, loop, snapshot), file)
+            saved = f"The snapshot from step {step:,} was saved from host memory to {path}."
+        except Exception as error:
+            saved = f"The snapshot from step {step:,} could not be saved ({wording.error_summary(error)})."
+    text = f"NanGuard: {_ASSERT if device_errors.is_assert(failure) else what} {saved}"
+    Console(speaks=True).say(text, logging.ERROR)
+    return text
+
+
+class _Dumped(Exception):
+    """Leaves `save_checkpoint` ahead of its write and its barrier."""
+
+
+def _checkpoint(trainer: Trainer, loop: Loop, snapshot: Snapshot) -> dict[str, Any]:
+    """As after a rollback, the state is the snapshot's, and the step counts and schedules are the present ones."""
+    checkpoint: dict[str, Any] = {}
+
+    def keep(write: patches.Wrapper, dumped: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        checkpoint.update(dumped)
+        raise _Dumped
+
+    with ExitStack() as stack, suppress(_Dumped):
+        patches.wrap_checkpoint_write(stack, trainer, keep)
+        type(trainer).save_checkpoint(trainer, "", weights_only=True)  # The rest of a whole one reads the device.
+    checkpoint["state_dict"] = trainer.lightning_module.state_dict(keep_vars=True)
+    if all(type(optimizer).state_dict is Optimizer.state_dict for optimizer in trainer.optimizers):
+        checkpoint["optimizer_states"] = [snapshot.optimizer_state(*each) for each in enumerate(trainer.optimizers)]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        if snapshot.scaler:
+            checkpoint[type(trainer.precision_plugin).__qualname__] = snapshot.scaler
+    copies = snapshot.host_tensors(loop.state)
+
+    def on_host(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies and not tensor.is_cpu:
+            raise ValueError(f"it has no plain copy of a {type(tensor).__name__} of shape {list(tensor.shape)}")
+        return copies.get(id(tensor), tensor)
+
+    return {key: containers.map_tensors(value, on_host) for key, value in checkpoint.items()}
