@@ -5,8 +5,8 @@ Containers are read and filled through their built-in base class, since their ow
 
 import copy
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -98,10 +98,26 @@ def fill(twin: Any, children: list[tuple[Any, Any]]) -> Any:
     base: Any = next((base for base in (list, OrderedDict, dict, deque) if isinstance(twin, base)), None)
     for key, item in children:
         if type(key) is Attribute:
-            object.__setattr__(twin, str(key), item)
+            _set_attribute(twin, str(key), item)
         else:
             base.__setitem__(twin, key, item)
     return twin
+
+
+def _set_attribute(owner: object, name: str, value: Any) -> None:
+    """Past a property of the same name, which may have no setter."""
+    if isinstance(getattr(type(owner), name, None), MemberDescriptorType):
+        object.__setattr__(owner, name, value)
+    else:
+        vars(owner)[name] = value
+
+
+def _flat_tensors(value: Any) -> Collection[Tensor]:
+    """The items of a plain container that holds different tensors and nothing else, as most batches do."""
+    kind = type(value)
+    items = value if kind is list or kind is tuple else value.values() if kind is dict else ()
+    is_flat = len(items) <= _MAX_ITEMS and set(map(type, items)) == {Tensor} and len(set(map(id, items))) == len(items)
+    return items if is_flat else ()
 
 
 def walk(value: Any, visit: Callable[[Path, Any], Any], *, copies: bool = False) -> Any:
@@ -136,6 +152,9 @@ def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     """Copy the containers of `value`, passing each tensor through `function`."""
+    if items := _flat_tensors(value):
+        results = map(function, items)
+        return dict(zip(value, results, strict=True)) if type(value) is dict else type(value)(results)
     return walk(value, lambda path, leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, copies=True)
 
 
@@ -152,7 +171,9 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+    if isinstance(value, Tensor):
+        return [value]
+    return list(_flat_tensors(value)) or [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def named_tensors(value: Any, root: str = "batch") -> dict[str, Tensor]:

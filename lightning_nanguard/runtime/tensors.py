@@ -163,6 +163,8 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def size_in_bytes(tensor: Tensor) -> int:
+    if is_plain(tensor):
+        return tensor.nbytes
     dense = (part if part.layout is torch.strided else values(part) for part in parts(tensor))
     return sum(part.numel() * part.element_size() for part in dense)
 

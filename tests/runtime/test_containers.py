@@ -32,6 +32,17 @@ class Plain:
         self.x, self.itself = x, self
 
 
+class Shadowed:
+    """torch_geometric's storages keep a value under the name of a property."""
+
+    def __init__(self, x):
+        vars(self)["x"] = x
+
+    @property
+    def x(self):
+        return vars(self)["x"]
+
+
 HOLDERS = {
     "[0]": [lambda x: [x], lambda x: (x,), lambda x: deque([x])],
     "['x']": [
@@ -40,7 +51,7 @@ HOLDERS = {
         ReadOnly,
         KeysAsAttributes,
     ],
-    ".x": [namedtuple("Named", "x"), lambda x: SimpleNamespace(x=x), Slotted, Plain],
+    ".x": [namedtuple("Named", "x"), lambda x: SimpleNamespace(x=x), Slotted, Plain, Shadowed],
 }
 every_holder = pytest.mark.parametrize(("path", "hold"), [(path, hold) for path in HOLDERS for hold in HOLDERS[path]])
 
@@ -59,6 +70,7 @@ def test_what_is_reached_twice_stays_one_thing():
     first, second = containers.map_tensors([Plain(tensor), tensor], torch.clone)
     assert first.x is second is not tensor
     assert first.itself is first
+    assert len(set(containers.map_tensors([tensor, tensor], torch.clone))) == 1
 
 
 def test_modules_datasets_and_iterators_are_not_looked_into():
