@@ -49,7 +49,9 @@ def measure(workload, precision, accumulate, *callbacks):
     model, batches = workload()
     marks, before = [], sim.State.live
     sim.State.reset()
-    counter = LambdaCallback(on_train_batch_start=lambda *_: marks.append((sim.State.waits.total(), sim.State.launches)))
+    counter = LambdaCallback(
+        on_train_batch_start=lambda *_: marks.append((sim.State.waits.total(), sim.State.launches))
+    )
     options = sim.options(precision, init_scale=256) | {"accumulate_grad_batches": accumulate}
     trainer = common.make_trainer(options.pop("accelerator"), counter, *callbacks, **options)
     trainer.fit(model, itertools.islice(itertools.cycle(batches), (WARM_UP + STEPS + 1) * accumulate))

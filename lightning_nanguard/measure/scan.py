@@ -13,7 +13,7 @@ from lightning_nanguard.runtime import internals, tensors
 Squares: TypeAlias = list[float] | Tensor
 """A list if it was computed on the host, or a tensor that may still be on its way."""
 
-_FEW = 12
+_FEW = 64
 _SMALL = 8192
 _SCRATCH = 131_072
 
@@ -47,15 +47,14 @@ class Scan:
     """Squared norms of tensors that keep their shapes from call to call, as gradients do.
 
     On an accelerator this is one fused kernel. On a CPU that kernel is a loop that costs more per small tensor than
-    the arithmetic does and uses one thread, so large tensors go to BLAS, and small ones are packed unless they are few.
+    the arithmetic does and uses one thread, so each tensor goes to BLAS, and many small ones are packed first.
     """
 
     def __init__(self, like: Sequence[Tensor], device: torch.device, may_pack: bool = True) -> None:
         self._device = device
         self._count = len(like)
         self._packs: list[_Pack] = []
-        self._large: list[int] = []
-        self._few: list[int] = []
+        self._singles: list[int] = []
         self._on_host = may_pack and all(map(_is_plain, like))
         if self._on_host:
             self._plan(like)
@@ -65,15 +64,16 @@ class Scan:
         used = _SCRATCH
         for index, tensor in enumerate(like):
             if not 0 < (size := tensor.numel()) <= _SMALL:  # An empty one may yet grow.
-                self._large.append(index)
+                self._singles.append(index)
             else:
                 if used + size > _SCRATCH:
                     groups.append([])
                     used = 0
                 groups[-1].append(index)
                 used += size
-        if sum(map(len, groups)) <= _FEW:
-            self._few, groups = [index for indices in groups for index in indices], []
+        small = [index for indices in groups for index in indices]
+        if len(small) <= _FEW and all(_fits_blas(like[index]) for index in small):
+            self._singles, groups = self._singles + small, []
         scratch = torch.zeros(_SCRATCH if len(groups) > 1 else used if groups else 0, dtype=torch.float32, device="cpu")
         for indices in groups:
             sizes = [like[index].numel() for index in indices]
@@ -91,21 +91,22 @@ class Scan:
 
     def _scan_on_host(self, items: Sequence[Tensor | None]) -> list[float]:
         squares = [0.0] * self._count
-        if few := {index: tensor for index in self._few if (tensor := items[index]) is not None}:
-            for index, norm in zip(few, internals.norms(list(few.values()), torch.float32), strict=True):
-                squares[index] = norm.item() ** 2
         for pack in self._packs:
             for index, square in zip(pack.indices, pack.reduce(items), strict=True):
                 squares[index] = square
-        for index in self._large:
+        for index in self._singles:
             if (tensor := items[index]) is None:
                 continue
-            if tensor.dtype is torch.float32 and tensor.is_contiguous():
+            if _fits_blas(tensor):
                 flat = tensor.view(-1)
                 squares[index] = flat.dot(flat).item()
             else:
                 squares[index] = tensors.squared_norms([tensor], tensor.device).item()
         return squares
+
+
+def _fits_blas(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -6,6 +6,8 @@ lose those gradients or raise. As plain Python they are differentiated like any 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -74,17 +76,24 @@ _PLAIN: dict[str, _Function] = {
 }
 
 
+def _dispatch(plain: _Function, original: _Function, key: object, /, *args: Any, **kwargs: Any) -> Any:
+    if torch._dynamo.eval_frame._stance.stance == "force_eager":
+        return plain(*args, **kwargs)
+    return original(key, *args, **kwargs)  # This replay is meant to run as the step did.
+
+
 def plain_versions() -> Iterator[tuple[object, _Function]]:
     """Each op that has been imported, and a wrapper for its `dispatch` method."""
     for name, plain in _PLAIN.items():
         if (op := torch._ops._higher_order_ops.get(name)) is not None:
-            yield op, lambda original, key, *args, plain=plain, **kwargs: plain(*args, **kwargs)
+            yield op, partial(_dispatch, plain)
 
 
 class Opaque:
     """Any other higher-order op, with the attributes of an ATen op."""
 
     namespace, tags, is_view = "higher_order", (), False
+    _schema = SimpleNamespace(arguments=())
 
     def __init__(self, op: Any) -> None:
         self.overloadpacket, self.__name__ = op, op.__name__

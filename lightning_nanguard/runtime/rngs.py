@@ -2,7 +2,9 @@
 
 import pickle
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,30 +24,40 @@ class RngState:
     """Of the generators that modules hold."""
 
 
+class _SlowState:
+    """A generator's state that is slow to read. While nothing draws from it, it is seldom read."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self.read, self._state = read, read()
+        self._is_used = False
+        self._steps = 0
+
+    def for_step(self) -> Any:
+        self._steps += 1
+        if self._is_used or self._steps < _STEPS_BETWEEN_LOOKS or self._steps % _STEPS_BETWEEN_LOOKS == 0:
+            previous, self._state = self._state, self.read()
+            self._is_used = self._is_used or pickle.dumps(previous) != pickle.dumps(self._state)
+        return self._state
+
+
 class Rngs:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
         self._backend = None if device.type == "cpu" else torch.get_device_module(device)
         held = (value for module in model.modules() for value in vars(module).values())
         self._held = [value for value in held if isinstance(value, torch.Generator)]
-        self._numpy = np.random.get_state(legacy=False)
-        self._numpy_is_used = False
-        self._steps = 0
+        self._python = _SlowState(random.getstate)
+        self._numpy = _SlowState(partial(np.random.get_state, legacy=False))
 
     def get(self) -> RngState:
-        return self._with_numpy(np.random.get_state(legacy=False))
+        return self._with(self._python.read(), self._numpy.read())
 
     def get_for_step(self) -> RngState:
-        """`get`, for every step. NumPy's state is slow to read, so while nothing draws from it, it is seldom read."""
-        self._steps += 1
-        if self._numpy_is_used or self._steps < _STEPS_BETWEEN_LOOKS or self._steps % _STEPS_BETWEEN_LOOKS == 0:
-            previous, self._numpy = self._numpy, np.random.get_state(legacy=False)
-            self._numpy_is_used = self._numpy_is_used or pickle.dumps(previous) != pickle.dumps(self._numpy)
-        return self._with_numpy(self._numpy)
+        return self._with(self._python.for_step(), self._numpy.for_step())
 
-    def _with_numpy(self, numpy: Any) -> RngState:
+    def _with(self, python: Any, numpy: Any) -> RngState:
         return RngState(
-            random.getstate(),
+            python,
             numpy,
             torch.get_rng_state(),
             self._backend and self._backend.get_rng_state(self._device),

@@ -36,7 +36,7 @@ def test_a_sparse_gradients_duplicates_are_added_up_first():
     assert to_host([Scan([torch.zeros(3)], CPU)([sparse])]) == [[math.inf]]
 
 
-@pytest.mark.parametrize("count", [1, 40], ids=["few", "packed"])
+@pytest.mark.parametrize("count", [1, 80], ids=["few", "packed"])
 @pytest.mark.parametrize("size", [1, 5])
 def test_a_tensor_that_changes_its_shape(count, size):
     scan = Scan([torch.zeros(3)] * count, CPU)

@@ -41,7 +41,7 @@ def test_values_and_the_gradients_of_what_the_function_closes_over(name):
 
     x, w = torch.rand(3, 4), torch.rand(4, 4, requires_grad=True)
     with ExitStack() as stack:
-        patches.detach_step(stack, fit(Model(), make_batches(1)))
+        patches.detach_step(stack, fit(Model(), make_batches(1)), patches.nothing)
         with torch.compiler.set_stance("force_eager"):
             replayed = run()
     torch.testing.assert_close(replayed, run())
@@ -50,7 +50,7 @@ def test_values_and_the_gradients_of_what_the_function_closes_over(name):
 def test_an_associative_scan():
     x = torch.rand(5, 2)
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
-        patches.detach_step(stack, fit(Model(), make_batches(1)))
+        patches.detach_step(stack, fit(Model(), make_batches(1)), patches.nothing)
         (result,) = torch.ops.higher_order.associative_scan(lambda a, b: [a * b], [x], ())
     torch.testing.assert_close(result, associative_scan(torch.mul, x, 0, combine_mode="generic"))
 
