@@ -98,7 +98,7 @@ class Scan:
             if (tensor := items[index]) is None:
                 continue
             if _fits_blas(tensor):
-                flat = tensor.view(-1)
+                flat = tensor if tensor.dim() == 1 else tensor.view(-1)
                 squares[index] = flat.dot(flat).item()
             else:
                 squares[index] = tensors.squared_norms([tensor], tensor.device).item()
