@@ -37,7 +37,7 @@ def test_accumulated_batches_wait_on_the_host_and_can_still_be_replayed(bad, mon
     ballast, guard = torch.zeros(6, MB // 24), NanGuardCallback()
     made = [(*batch, ballast) for batch in make_batches(32, {16 + bad: "backward"})]
     healthy = peak_of(fit, Ballasted(), made[:16], NanGuardCallback(), accumulate_grad_batches=16, **sim.options())
-    assert healthy - peak_of(fit, Ballasted(), made[:16], accumulate_grad_batches=16, **sim.options()) < 4.1 * MB
+    assert healthy - peak_of(fit, Ballasted(), made[:16], accumulate_grad_batches=16, **sim.options()) < 3.1 * MB
     assert peak_of(fit, Ballasted(), made, guard, accumulate_grad_batches=16, **sim.options()) < 10 * MB
     (incident,) = guard.incidents
     assert (incident.total_batch_idx, incident.cause.op, incident.cause.rows) == (16 + bad, "sqrt", (BAD_ROW,))
