@@ -11,6 +11,8 @@ from torch import nn
 
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
 from lightning_nanguard.diagnosis.trace import values
+from lightning_nanguard.diagnosis.trace.calls import BadInput, Call
+from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.runtime import micro_batches, tensors
 from tests.device import sim
 from tests.device.sim import State
@@ -78,6 +80,12 @@ def test_the_activation_monitor_leaves_out_a_layer_that_there_is_no_memory_for(r
     assert len(ours(recwarn)) == 1
 
 
+def match_with_inputs(tensor):
+    found = values.contents(tensor)
+    bad = BadInput(tensor, found, Taint(Origin("input", 0, "NaN"), nan=True))
+    assert len(Call(torch.ops.aten.add.Tensor, {}, False, [bad, bad], None).suspects(tensor, found, nan=True)) == 2
+
+
 @pytest.mark.parametrize(
     ("look", "bytes_each"),
     [
@@ -88,6 +96,7 @@ def test_the_activation_monitor_leaves_out_a_layer_that_there_is_no_memory_for(r
         (lambda tensor: tensors.checksums([tensor]), 0),
         (lambda tensor: values.first_bad(tensor, nan=True), 1),
         (lambda tensor: values.row_guesses(tensor, 8, None), 2),
+        (match_with_inputs, 5),
     ],
 )
 def test_describing_a_tensor(look, bytes_each, monkeypatch):
