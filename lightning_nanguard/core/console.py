@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
-from lightning_nanguard.core import wording
+from lightning_nanguard.core import device_errors, wording
 
 log = logging.getLogger("lightning_nanguard")
 
@@ -53,6 +53,8 @@ class Console:
             self.warn(text)
 
     def unguarded(self, topic: str, text: str) -> None:
+        if device_errors.is_fatal(sys.exception()):  # A kernel's failure shows at any later call, also at one of ours.
+            raise
         if topic not in self._said:
             self._said.add(topic)
             log.debug("NanGuard: %s", text, exc_info=True)

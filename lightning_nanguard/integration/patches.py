@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.patching import Patch, is_patched, without_patches
-from lightning_nanguard.runtime import precision
+from lightning_nanguard.runtime import higher_order_internals, precision
 from lightning_nanguard.runtime.internals import is_a
 
 Wrapper = Callable[..., Any]
@@ -137,6 +137,8 @@ def detach_step(stack: ExitStack, trainer: Trainer, log: Wrapper) -> None:
     if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
         for name in ("unscale_", "step", "update"):
             stack.enter_context(Patch(scaler, name, nothing))
+    for op, plain in higher_order_internals.plain_versions():
+        stack.enter_context(Patch(op, "dispatch", plain))
 
 
 def divert_backward(stack: ExitStack, trainer: Trainer, backward: Wrapper) -> None:

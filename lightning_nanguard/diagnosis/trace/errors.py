@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanguard.core import device_errors
 from lightning_nanguard.diagnosis.replay.errors import came_from_compiled_code, signature
 from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
@@ -136,7 +137,7 @@ class Tie:
 
 def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline: Deadline) -> Tie | None:
     """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on."""
-    if isinstance(error, _NEVER_TIED) or micro_batch.why_not_replayable():
+    if isinstance(error, _NEVER_TIED) or device_errors.is_fatal(error) or micro_batch.why_not_replayable():
         return None
     this, whole = signature(error), Variation(until_error=True)
     was_known = this in replayer.errors
