@@ -19,7 +19,7 @@ def op_name(op: Any) -> str:
 
 
 def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op_name(op) in ("_to_copy", "mse_loss", "masked_fill")
+    return torch.Tag.pointwise in op.tags or op_name(op) in ("_to_copy", "to", "mse_loss", "masked_fill")
 
 
 class BadInput(NamedTuple):
@@ -80,7 +80,7 @@ class Call:
         if not is_half or self.in_place or torch.Tag.nondeterministic_seeded in self.op.tags:
             return ""
         try:
-            if op_name(self.op) == "_to_copy":
+            if op_name(self.op) in ("_to_copy", "to"):
                 wide = self.arguments["self"]
             else:
                 widened = containers.map_tensors(self.arguments, precision.to_float32)

@@ -125,7 +125,9 @@ class Tracer(ReplayMode):
             self._as_numbers[str(result)] = self._taint_of(args[0])
         if kernels.ALLOCATES.fullmatch(name) and storage_of(result) is not None:
             self._note_allocation(name, result, node)
-        if (op.is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
+        # Under inference mode `to`, `reshape` and the like arrive whole, and count as views even where they copy.
+        is_view = op.is_view and all(_key(view) == _key(inputs[0]) for view in tensors_in(result))
+        if (is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
             return result
         call = None
         for output in {id(tensor): tensor for tensor in (*tensors_in(result), *written)}.values():
