@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
@@ -13,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_nanguard import NanGuardCallback
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from lightning_nanguard.runtime import containers
 
 ROOT = Path(__file__).parent.parent
@@ -201,3 +202,42 @@ def read_scalars(log_dir):
 def ours(recorded):
     """The texts of the guard's warnings among those that pytest recorded."""
     return [str(warning.message) for warning in recorded if str(warning.message).startswith("NanGuard")]
+
+
+def untouched(batch):
+    return batch
+
+
+def fit_as_is(model, made, *callbacks, **options):
+    """As `fit`, but the loader does not rebuild the batches' containers."""
+    trainer = make_trainer(*callbacks, **options)
+    trainer.fit(model, DataLoader(made, batch_size=None, collate_fn=untouched))
+    return trainer
+
+
+def halted(model, made, *callbacks, **options):
+    with pytest.raises(TrainingHaltedError) as raised:
+        guarded(model, made, *callbacks, **options)
+    return raised.value
+
+
+def at_batch(index, action, hook="on_train_batch_end"):
+    """A callback that calls `action(trainer)` in one hook of one batch, counted over the whole run."""
+
+    def call(trainer, *args):
+        if trainer.fit_loop.total_batch_idx == index:
+            action(trainer)
+
+    return pl.callbacks.LambdaCallback(**{hook: call})
+
+
+@torch.no_grad()
+def held_out_loss(model):
+    """The loss of a `Model` on clean batches that it has not seen, or Inf if that is not finite."""
+    model = copy.deepcopy(model).float().eval()
+    loss = sum(Model.loss(model, batch).item() for batch in make_batches(8, seed=99)) / 8
+    return loss if math.isfinite(loss) else math.inf
+
+
+def one_line(report):
+    return " ".join(str(report).split())

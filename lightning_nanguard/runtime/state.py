@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanguard.runtime import fsdp_internals, internals
-from lightning_nanguard.runtime.optimizers import Table, parameters_of, tables
+from lightning_nanguard.runtime.optimizers import Table, drop_gradients, parameters_of, tables
 
 
 def named_modules(model: nn.Module, duplicates: bool = False) -> Iterator[tuple[str, nn.Module]]:
@@ -82,4 +82,4 @@ class TrainingState(ABC):
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.zero_grad(set_to_none=True)
+            drop_gradients(optimizer)

@@ -23,6 +23,7 @@ from tests.helpers import (
     decaying,
     fit,
     guarded,
+    halted,
     is_finite,
     loader,
     make_batches,
@@ -33,12 +34,6 @@ from tests.helpers import (
 
 QUICK = {"patience": 3, "snapshot_every_n_steps": 5}
 SNAPSHOT_GB = (49 * 4) * 2 / 1e9  # `Model`'s 49 weights, and as many of SGD's momentum.
-
-
-def halted(model, made, *callbacks, **options):
-    with pytest.raises(TrainingHaltedError) as raised:
-        guarded(model, made, *callbacks, **options)
-    return raised.value
 
 
 def checkpoints():
