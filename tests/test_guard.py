@@ -1,5 +1,8 @@
 """Draws set-ups and schedules of faults, and looks for a broken promise."""
 
+import copy
+import math
+import pickle
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -18,8 +21,11 @@ from tests.helpers import (
     Sabotage,
     adam,
     assert_identical,
+    at_batch,
     decaying,
     fit,
+    fit_as_is,
+    held_out_loss,
     is_finite,
     loader,
     make_batches,
@@ -28,6 +34,8 @@ from tests.helpers import (
     training_state,
     without,
 )
+from tests.runtime.test_batch_containers import CONTAINERS, ByName, packed
+from tests.runtime.test_optimizers import OWN
 
 BATCHES = 12
 
@@ -106,3 +114,70 @@ def test_no_checkpoint_holds_nonfinite_state(setup, faults, wrecks, value, keywo
             left = error.checkpoint_path
         assert left is None or Path(left).exists()
         check_the_disk()
+
+
+STEPS = 30
+BAD_DATA = ("input", "forward", "backward")
+BAD_WEIGHTS = {"nan weight": math.nan, "huge weight": 1e30}
+COPIES = {
+    "module": lambda trainer: copy.deepcopy(trainer.lightning_module),
+    "callbacks": lambda trainer: pickle.dumps([each for each in trainer.callbacks if type(each) is NanGuardCallback]),
+    "optimizers": lambda trainer: copy.deepcopy(trainer.optimizers),
+    "checkpoint": lambda trainer: trainer.save_checkpoint("saved.ckpt"),
+}
+
+
+class Troubled(ByName):
+    """Has the faults that lie in the step and not in the data."""
+
+    def __init__(self, faults, **options):
+        super().__init__(**options)
+        self.faults = faults
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        match self.faults.get(batch_idx):
+            case "empty mean":
+                return loss + loss[None][:0].mean()
+            case "empty batch":
+                return loss[None][:0].mean()
+        return loss
+
+
+@st.composite
+def troubles(draw):
+    """A few streaks of faults, as {batch: kind}. Weights go bad once, early enough to learn anew."""
+    faults = {}
+    for kind in draw(st.lists(st.sampled_from([*BAD_DATA, "empty mean", "empty batch"]), max_size=2)):
+        start = draw(st.integers(0, STEPS - 1))
+        faults |= dict.fromkeys(range(start, start + draw(st.sampled_from([1, 2, 7]))), kind)
+    if kind := draw(st.sampled_from([None, None, *BAD_WEIGHTS])):
+        faults[draw(st.integers(0, STEPS - 1))] = kind
+    return faults
+
+
+@settings(max_examples=40)
+@given(
+    faults=troubles(),
+    container=st.sampled_from(list(CONTAINERS)),
+    optimizer=st.sampled_from([sgd, adam, *OWN]),
+    batch_norm=st.booleans(),
+    accumulate=st.integers(1, 2),
+    copies=st.dictionaries(st.integers(0, STEPS - 1), st.sampled_from(list(COPIES)), max_size=3),
+    hook=st.sampled_from(["on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"]),
+    patience=st.sampled_from([3, 10]),
+)
+def test_the_guarded_run_never_ends_worse(faults, container, optimizer, batch_norm, accumulate, copies, hook, patience):
+    def run(*callbacks):
+        model = Troubled(faults, optimizer=optimizer, batch_norm=batch_norm)
+        wrecks = [Sabotage([index], BAD_WEIGHTS[kind]) for index, kind in faults.items() if kind in BAD_WEIGHTS]
+        made = packed(make_batches(STEPS, faults), CONTAINERS[container])
+        fit_as_is(model, made, *wrecks, *callbacks, accumulate_grad_batches=accumulate)
+        return model
+
+    guard = NanGuardCallback(patience=patience, snapshot_every_n_steps=3, save_reproductions=0)
+    model, plain = run(guard, *(at_batch(index, COPIES[what], hook) for index, what in copies.items())), run()
+    if not guard.stats.skipped_steps and not guard.stats.rollbacks:
+        assert_identical(model.state_dict(), plain.state_dict())
+    untrained = held_out_loss(Model(batch_norm=batch_norm))
+    assert held_out_loss(model) <= min(held_out_loss(plain) + 0.1 * untrained, untrained)

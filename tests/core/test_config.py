@@ -1,4 +1,5 @@
 import inspect
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,43 @@ def test_an_empty_file_gives_the_defaults(data):
     assert from_bytes(data) == Config()
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("action: Halt", {"action": "halt"}),
+        ("action: WARN ", {"action": "warn"}),
+        ("rollback_reset_steps: 1e4", {"rollback_reset_steps": 10_000}),
+        ("rollback_reset_steps: 2.5E+3", {"rollback_reset_steps": 2500}),
+        ("fault_window: 1_000", {"fault_window": 1000}),
+        ("max_snapshot_gb: None\ndirpath: none", {}),
+        ("max_snapshot_gb: null\ndirpath: ~", {}),
+        ("diagnose: False\nrollback_on_spike: 'true'", {"diagnose": False, "rollback_on_spike": True}),
+    ],
+)
+def test_values_as_people_type_them(line, expected):
+    assert from_bytes(line.encode()) == Config(**expected)
+
+
+@pytest.mark.parametrize("dirpath", ["$SCRATCH/guard", "${SCRATCH}/guard", "~/scratch/guard"])
+def test_variables_in_the_path_are_expanded(dirpath, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    Path("guard.yaml").write_text(f"dirpath: {dirpath}")
+    fit(Model(), make_batches(2, {1: "input"}), guard := NanGuardCallback.from_yaml("guard.yaml"))
+    assert Path(guard.incidents[0].path).parent == tmp_path / "scratch/guard"
+
+
+def test_an_unset_variable_is_named_but_does_not_keep_a_pickle_from_opening(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "scratch")
+    pickled = pickle.dumps(NanGuardCallback(dirpath="$SCRATCH/guard"))
+    monkeypatch.delenv("SCRATCH")
+    assert pickle.loads(pickled).stats.steps == 0
+    with pytest.raises(ValueError, match=r"^guard.yaml: .* SCRATCH, which is not set"):
+        from_bytes(b"dirpath: ${SCRATCH}/guard")
+    with pytest.raises(ValueError, match="SCRATCH, which is not set"):  # The way that LightningCLI's YAML takes.
+        NanGuardCallback(dirpath="$SCRATCH/guard")
+
+
 def test_keywords_win_over_the_file():
     assert from_bytes(TEXT.encode(), patience=7, dirpath=Path("out")) == Config(
         patience=7, min_loss_scale=1e-3, dirpath="out"
@@ -87,6 +125,8 @@ ALIAS_BOMB = "a: &a [0, 0]\n" + "".join(
         (b"patience: 0", "`patience` should be greater than or equal to 1, got 0"),
         (b"patience: yes", "`patience` should be a number"),
         (b"patience: 2.5", "`patience`"),
+        (b"patience: 1.25e1", "`patience`"),
+        (b"patience: None", "`patience`"),
         (b"patience:", "`patience`"),
         (b"max_fault_rate: 50%", "`max_fault_rate`"),
         (b"max_fault_rate: 0,5", "`max_fault_rate`"),

@@ -1,23 +1,21 @@
-"""Scenarios for two gloo ranks. Run as a script, it is one rank that goes through them all under one strategy."""
+"""Scenarios for two gloo ranks. Run as a script, it is one rank that goes through them under one strategy."""
 
 import contextlib
 import math
 import sys
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
-import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedError, is_replaying, replay
-from lightning_nanguard.integration.loop import LightningState
+from lightning_nanguard.core.console import UnguardedWarning
 from tests.helpers import (
     BAD_ROW,
     Manual,
@@ -34,39 +32,8 @@ from tests.helpers import (
     training_state,
     without,
 )
-
-
-class CpuFsdp(FSDPStrategy):
-    """Lightning refuses `FSDPStrategy` itself on a CPU."""
-
-    def _setup_model(self, model):
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
-
-    # Lightning asks FSDP to move the gathered state to the CPU. If it is there already, torch reads freed memory.
-    def lightning_module_state_dict(self):
-        return self.model.state_dict()
-
-    def optimizer_state(self, optimizer):
-        state = FullyShardedDataParallel.optim_state_dict(self.model, optimizer)
-        return state if self.is_global_zero else {}
-
-
-class Syncing(Model):
-    def configure_model(self):
-        if self.device_mesh is not None and not hasattr(self.net, "reshard"):
-            for part in (self.net[0], self.net):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
-
-    def training_step(self, batch, batch_idx):
-        loss = self.loss(batch)
-        self.log("loss", loss, on_epoch=True, sync_dist=True)
-        return loss
-
-
-class Gathering(Syncing):
-    def loss(self, batch):
-        x, y, gate = batch
-        return super().loss((x - self.all_gather(x).mean(), y, gate))
+from tests.integration import rank_harm
+from tests.integration.rank_setup import Gathering, Rank, Syncing, unguarded
 
 
 class FailingReplay(Syncing):
@@ -90,36 +57,6 @@ class FailingReplay(Syncing):
         self.fail_at("after the model")
         self.all_gather(x)
         return (self.gate(out, gate) - y).square().mean()
-
-
-class Rank:
-    def __init__(self, strategy):
-        self.strategy, self.rank = strategy, LightningEnvironment().local_rank()
-
-    def batches(self, count, faults=None, on=1):
-        return make_batches(count, faults if self.rank == on else None, seed=self.rank)
-
-    def train(self, model, made, *callbacks, **options):
-        strategy = {
-            "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True, static_graph=options.pop("static_graph", False)),
-            "fsdp": lambda: CpuFsdp(auto_wrap_policy={torch.nn.Linear}),
-            "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
-        }[self.strategy]()
-        states = []
-        keep = LambdaCallback(on_train_end=lambda trainer, module: states.append(self.state(trainer)))
-        fit(model, made, *callbacks, keep, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
-        return states[0]
-
-    def state(self, trainer):
-        tensors = [*LightningState(trainer).weights().values(), *trainer.lightning_module.buffers()]
-        tensors += [value for entries in trainer.optimizers[0].state.values() for value in entries.values()]
-        tensors += [trainer.callback_metrics.get("loss_epoch", torch.zeros(()))]
-        return [getattr(tensor, "_local_tensor", tensor).detach().clone() for tensor in tensors]
-
-    def assert_all_agree(self, value):
-        values = [None, None]
-        dist.all_gather_object(values, value)
-        assert values[0] == values[1]
 
 
 def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
@@ -228,6 +165,7 @@ def no_ruined_checkpoint(rank):
     assert [path.name for path in Path("saved").iterdir()] == ["epoch=0-step=4.ckpt"]
 
 
+@unguarded
 def an_unwritable_halt_checkpoint(rank):
     Path("a file").touch()
     try:
@@ -299,6 +237,7 @@ EVERYWHERE = [
     an_unwritable_halt_checkpoint,
     the_logged_norm_is_the_whole_models,
     one_small_all_reduce_a_step,
+    *rank_harm.EVERYWHERE,
 ]
 SCENARIOS = {
     "ddp": [
@@ -306,18 +245,27 @@ SCENARIOS = {
         ddp_with_a_static_graph,
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,
+        *rank_harm.UNDER_DDP,
     ],
     "fsdp": EVERYWHERE,
     "fsdp2": EVERYWHERE,
 }
 
+
+def verdict_on(scenario, rank):
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always", UnguardedWarning)
+        try:
+            scenario(rank)
+        except AssertionError:
+            return traceback.format_exc()
+    unexpected = [str(warning.message) for warning in heard if warning.category is UnguardedWarning]
+    return "\n".join(unexpected) if unexpected and not hasattr(scenario, "is_unguarded") else "passed"
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    this = Rank(sys.argv[1])
+    this, names = Rank(sys.argv[1]), sys.argv[2:]
     for scenario in SCENARIOS[this.strategy]:
-        try:
-            scenario(this)
-            verdict = "passed"
-        except AssertionError:
-            verdict = traceback.format_exc()
-        Path(f"{scenario.__name__}.{this.rank}").write_text(verdict)
+        if scenario.__name__ in names or not names:
+            Path(f"{scenario.__name__}.{this.rank}").write_text(verdict_on(scenario, this))

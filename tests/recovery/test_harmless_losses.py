@@ -1,0 +1,92 @@
+"""A loss that is not finite, with gradients that are. Plain Lightning learns from those, and so must a guarded run."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_nanguard import NanGuardCallback
+from tests.helpers import Manual, Model, adam, assert_identical, fit, guarded, make_batches, one_line, without
+
+
+class Tagger(Model):
+    def __init__(self):
+        super().__init__(adam)
+        self.net = nn.Linear(4, 4)
+
+    def loss(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+
+def answers(count, cut_off):
+    """All labels of an answer that is cut off are ignored. Its loss is 0/0, and its gradient is 0."""
+    made = [(x, x.argmax(1)) for x, *_ in make_batches(count)]
+    return [(x, y.fill_(-100) if index in cut_off else y) for index, (x, y) in enumerate(made)]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_answers_that_are_cut_off_under_accumulation(precision):
+    made, model, plain = answers(120, range(13, 120, 3)), Tagger(), Tagger()
+    guard = guarded(model, made, accumulate_grad_batches=4, precision=precision)
+    fit(plain, made, accumulate_grad_batches=4, precision=precision)
+    assert_identical(model.state_dict(), plain.state_dict())
+    assert (guard.stats.faults, guard.stats.skipped_steps) == (27, 0)
+    assert "Applied the update" in one_line(guard.incidents[0])
+
+
+def test_a_run_whose_every_loss_is_nan_learns():
+    guard = guarded(Tagger(), answers(120, range(0, 120, 2)), accumulate_grad_batches=2)
+    assert (guard.stats.skipped_steps, guard.stats.rollbacks) == (3, 0)
+
+
+def test_scattered_empty_batches_never_halt_the_run():
+    empty = [index for index in range(150) if index % 5 > 1]
+    made, model, plain = answers(150, empty), Tagger(), Tagger()
+    guarded(model, made)
+    fit(plain, without(made, empty))
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+TERMS = {
+    "empty mean": lambda out: out[out > math.inf].mean(),
+    "constant": lambda out: torch.tensor(0.0).log(),
+    "detached": lambda out: out.detach()[0, :1].std(),
+}
+
+
+@pytest.mark.parametrize("kind", [Model, Manual])
+@pytest.mark.parametrize("term", TERMS)
+def test_a_term_without_a_gradient_is_applied_and_kept_out_of_the_means(kind, term):
+    class WithATerm(kind):
+        def __init__(self):
+            super().__init__(batch_norm=True)
+            self.finite = []
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            if self.trainer.fit_loop.batch_idx in range(5, 20):
+                loss = loss + TERMS[term](self.net[0].weight)
+            else:
+                self.finite.append(loss.item())
+            self.log("loss", loss, on_step=False, on_epoch=True, batch_size=1)
+            return loss
+
+    model, plain, guard = WithATerm(), WithATerm(), NanGuardCallback()
+    trainer = fit(model, make_batches(24), guard)
+    fit(plain, make_batches(24))
+    assert_identical(model.state_dict(), plain.state_dict())
+    assert trainer.callback_metrics["loss"] == pytest.approx(sum(plain.finite) / 9)
+    assert (guard.stats.faults, guard.stats.rollbacks) == (15, 0)
+
+
+def test_huge_gradients_beside_a_nan_loss_are_not_applied():
+    class Huge(Model):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * 1e6 + math.nan if batch_idx == 6 else self.loss(batch)
+
+    made, model, plain = make_batches(9), Huge(), Model()
+    guarded(model, made)
+    fit(plain, without(made, [6]))
+    assert_identical(model.state_dict(), plain.state_dict())
