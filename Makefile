@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = -m pytest -q -n 2
 
-.PHONY: demo test bench bench-t5 test-loggers test-versions test-oldest test-newest
+.PHONY: demo test bench bench-t5 test-loggers test-versions test-oldest test-newest test-ecosystem
 
 demo: $(VENV)/.package
 	$(BIN)/nanguard demo
@@ -39,6 +39,16 @@ test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venvs/$*
 	.venvs/$*/bin/python -m pip install --quiet $(PINS) --editable ".[test]"
 	.venvs/$*/bin/python $(PYTEST)
+
+# Other libraries' models, trained through their own APIs. The environment takes 2 GB, so CI leaves it out.
+test-ecosystem: .venvs/ecosystem/.installed
+	.venvs/ecosystem/bin/python -m pytest -q -o addopts=--strict-markers ecosystem $(ARGS)
+
+.venvs/ecosystem/.installed: ecosystem/requirements.txt
+	$(PYTHON) -m venv .venvs/ecosystem
+	.venvs/ecosystem/bin/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	.venvs/ecosystem/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
 
 $(VENV)/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

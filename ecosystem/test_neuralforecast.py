@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from neuralforecast import NeuralForecast
+from neuralforecast.models import NHITS
+
+from ecosystem.common import QUIET, assert_healthy, assert_same_weights, sales
+from lightning_nanguard import NanGuardCallback
+
+STEPS = 30
+
+
+def train(frame, *callbacks, **options):
+    """Returns the forecaster and the callbacks that ran: it trains deep copies of the models that it is given."""
+    usual = {"mlp_units": [[16, 16]] * 3, "windows_batch_size": 16, "max_steps": STEPS, "val_check_steps": 10}
+    model = NHITS(7, 14, callbacks=list(callbacks), enable_checkpointing=True, **QUIET | usual | options)
+    forecaster = NeuralForecast([model], freq="D")
+    forecaster.fit(frame[["id", "date", "y"]].set_axis(["unique_id", "ds", "y"], axis=1), val_size=7)
+    return forecaster, forecaster.models[0].trainer_kwargs["callbacks"]
+
+
+def test_healthy(guard_warnings):
+    forecaster, (guard, *_) = train(sales(), NanGuardCallback())
+    assert list(Path().rglob("*.ckpt"))
+    assert_same_weights(forecaster.models[0], train(sales())[0].models[0])
+    assert_healthy(guard, STEPS, guard_warnings)
+    forecaster.save("saved")
+    assert NeuralForecast.load("saved").predict().equals(forecaster.predict())
