@@ -139,6 +139,8 @@ class Troubled(ByName):
         match self.faults.get(batch_idx):
             case "empty mean":
                 return loss + loss[None][:0].mean()
+            case "raises":
+                torch.distributions.Normal(loss * math.inf * 0, 1)
             case "empty batch":
                 return loss[None][:0].mean()
         return loss
@@ -148,8 +150,8 @@ class Troubled(ByName):
 def troubles(draw):
     """A few streaks of faults, as {batch: kind}. Weights go bad once, early enough to learn anew."""
     faults = {}
-    for kind in draw(st.lists(st.sampled_from([*BAD_DATA, "empty mean", "empty batch"]), max_size=2)):
-        start = draw(st.integers(0, STEPS - 1))
+    for kind in draw(st.lists(st.sampled_from([*BAD_DATA, "empty mean", "empty batch", "raises"]), max_size=2)):
+        start = draw(st.integers(0 if kind.startswith("empty") else 2, STEPS - 1))  # Or there is nothing to go on with.
         faults |= dict.fromkeys(range(start, start + draw(st.sampled_from([1, 2, 7]))), kind)
     if kind := draw(st.sampled_from([None, None, *BAD_WEIGHTS])):
         faults[draw(st.integers(0, STEPS - 1))] = kind
@@ -176,8 +178,12 @@ def test_the_guarded_run_never_ends_worse(faults, container, optimizer, batch_no
         return model
 
     guard = NanGuardCallback(patience=patience, snapshot_every_n_steps=3, save_reproductions=0)
-    model, plain = run(guard, *(at_batch(index, COPIES[what], hook) for index, what in copies.items())), run()
+    model = run(guard, *(at_batch(index, COPIES[what], hook) for index, what in copies.items()))
+    untrained = held_out_loss(Model(batch_norm=batch_norm))
+    assert held_out_loss(model) <= untrained
+    if "raises" in faults.values():
+        return  # The unguarded run has no end to compare with.
+    plain = run()
     if not guard.stats.skipped_steps and not guard.stats.rollbacks:
         assert_identical(model.state_dict(), plain.state_dict())
-    untrained = held_out_loss(Model(batch_norm=batch_norm))
-    assert held_out_loss(model) <= min(held_out_loss(plain) + 0.1 * untrained, untrained)
+    assert held_out_loss(model) <= held_out_loss(plain) + 0.1 * untrained

@@ -41,10 +41,13 @@ def test_a_run_whose_every_loss_is_nan_learns():
     assert (guard.stats.skipped_steps, guard.stats.rollbacks) == (3, 0)
 
 
-def test_scattered_empty_batches_never_halt_the_run():
-    empty = [index for index in range(150) if index % 5 > 1]
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize(
+    "empty", [[n for n in range(150) if n % 5 > 1], range(25), range(60, 85)], ids=["scattered", "first", "in a row"]
+)
+def test_empty_batches_cost_no_progress(empty, diagnose):
     made, model, plain = answers(150, empty), Tagger(), Tagger()
-    guarded(model, made)
+    guarded(model, made, guard={"diagnose": diagnose})
     fit(plain, without(made, empty))
     assert_identical(model.state_dict(), plain.state_dict())
 

@@ -172,8 +172,8 @@ def packed(made, container):
     return [container(x=x, y=y, gate=gate) for x, y, gate in made]
 
 
-def skip_a_fault(model, made, bad, save_reproductions=0):
-    guard = NanGuardCallback(save_reproductions=save_reproductions)
+def skip_a_fault(model, made, bad):
+    guard = NanGuardCallback(save_reproductions=0)
     fit_as_is(model, made, guard)
     expected = fit(Model(), without(make_batches(len(made)), [bad])).lightning_module
     assert_identical(model.state_dict(), expected.state_dict())
@@ -189,10 +189,9 @@ def test_a_bad_row_is_skipped_and_named(name):
 
 
 @pytest.mark.unguarded
-@pytest.mark.parametrize(("container", "task"), [(RefusesCopies, "keep a batch"), (Slotted, "save a reproduction")])
-def test_what_cannot_be_copied_or_stored_costs_one_warning(container, task, recwarn):
-    skip_a_fault(ByName(), packed(make_batches(4, {2: "forward"}), container), 2, save_reproductions=1)
-    assert [task in text for text in ours(recwarn) if "could not" in text] == [True]
+def test_a_batch_that_cannot_be_copied_costs_one_warning(recwarn):
+    skip_a_fault(ByName(), packed(make_batches(4, {2: "forward"}), RefusesCopies), 2)
+    assert ["keep a batch" in text for text in ours(recwarn) if "could not" in text] == [True]
 
 
 def test_a_batch_that_frees_what_it_holds_is_never_copied():

@@ -79,6 +79,30 @@ def test_a_signal_during_a_diagnosis(kind, preemptible):
     assert_identical(saved_weights(), weights_after(BAD, kind))
 
 
+def test_a_signal_during_the_replay_of_an_exception(preemptible):
+    class Checking(Model):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            assert loss.isfinite()
+            return loss
+
+    trainer = preemptible(NanGuardCallback())
+    trainer.fit(signalled_in_a_replay(Checking), loader(make_batches(9, {BAD: "input"})))
+    assert trainer.global_step == BAD + 1
+    assert_identical(saved_weights(), weights_after(BAD))
+
+
+def test_a_signal_during_the_replay_of_a_validation_step(preemptible):
+    class Validating(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(batch))
+
+    trainer = preemptible(NanGuardCallback(), max_epochs=3)
+    trainer.fit(signalled_in_a_replay(Validating), loader(make_batches(BAD)), loader(make_batches(2, {0: "input"})))
+    assert trainer.global_step == BAD
+    assert_identical(saved_weights(), weights_after(BAD))
+
+
 HOOKS = ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"]
 
 
@@ -101,6 +125,18 @@ def test_a_signal_while_snapshots_are_tried_saves_the_state_after_the_rollback(p
     preemptible(guard, Sabotage([10], 1e30)).fit(model, loader(make_batches(20)))
     assert (guard.stats.rollbacks, guard.stats.steps) == (1, 13)
     assert_identical(saved_weights(), model.state_dict())
+
+
+def test_a_signal_while_the_weights_are_tried_costs_no_progress(preemptible):
+    class Signalled(Model):
+        def loss(self, batch):
+            if is_replaying() and batch[2].all() and self.trainer.callbacks[0].stats.faults == 2:
+                send()
+            return super().loss(batch)
+
+    trainer = preemptible(NanGuardCallback(patience=2))
+    trainer.fit(Signalled(adam, batch_norm=True), loader(make_batches(9, dict.fromkeys((BAD, BAD + 1), "forward"))))
+    assert_identical(saved_weights(), weights_after(BAD))
 
 
 def test_a_signal_during_a_halt(preemptible):
