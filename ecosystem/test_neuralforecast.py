@@ -1,10 +1,12 @@
 from pathlib import Path
 
+import pytest
 from neuralforecast import NeuralForecast
+from neuralforecast.losses.pytorch import DistributionLoss
 from neuralforecast.models import NHITS
 
-from ecosystem.common import QUIET, assert_healthy, assert_same_weights, sales
-from lightning_nanguard import NanGuardCallback
+from ecosystem.common import QUIET, assert_healthy, assert_same_weights, sales, show
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 
 STEPS = 30
 
@@ -25,3 +27,24 @@ def test_healthy(guard_warnings):
     assert_healthy(guard, STEPS, guard_warnings)
     forecaster.save("saved")
     assert NeuralForecast.load("saved").predict().equals(forecaster.predict())
+
+
+def test_an_outlier():
+    frame = sales()
+    frame.loc[150, "y"] = 1e20
+    with pytest.raises(ValueError, match="Expected parameter df"):
+        train(frame, loss=DistributionLoss("StudentT"))
+    forecaster, (guard, *_) = train(frame, NanGuardCallback(), loss=DistributionLoss("StudentT"))
+    show(guard)
+    assert {incident.action for incident in guard.incidents} == {"skip"}
+    assert (guard.incidents[0].cause.module, guard.incidents[0].cause.op) == ("loss", "pow")
+    assert forecaster.predict()["NHITS"].notna().all()
+
+
+def test_a_learning_rate_that_no_cut_can_save():
+    with pytest.raises(ValueError, match="Expected parameter df"):
+        train(sales(), loss=DistributionLoss("StudentT"), learning_rate=100.0)
+    with pytest.raises(TrainingHaltedError, match="an update wrecked the weights") as halt:
+        train(sales(), NanGuardCallback(), loss=DistributionLoss("StudentT"), learning_rate=100.0)
+    print(halt.value)
+    assert Path(halt.value.checkpoint_path).exists()
