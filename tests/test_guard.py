@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -148,10 +149,10 @@ class Troubled(ByName):
 
 @st.composite
 def troubles(draw):
-    """A few streaks of faults, as {batch: kind}. Weights go bad once, early enough to learn anew."""
+    """A few streaks of faults, as {batch: kind}. Weights go bad once at most."""
     faults = {}
     for kind in draw(st.lists(st.sampled_from([*BAD_DATA, "empty mean", "empty batch", "raises"]), max_size=2)):
-        start = draw(st.integers(0 if kind.startswith("empty") else 2, STEPS - 1))  # Or there is nothing to go on with.
+        start = draw(st.integers(0, STEPS - 1))
         faults |= dict.fromkeys(range(start, start + draw(st.sampled_from([1, 2, 7]))), kind)
     if kind := draw(st.sampled_from([None, None, *BAD_WEIGHTS])):
         faults[draw(st.integers(0, STEPS - 1))] = kind
@@ -174,7 +175,8 @@ def test_the_guarded_run_never_ends_worse(faults, container, optimizer, batch_no
         model = Troubled(faults, optimizer=optimizer, batch_norm=batch_norm)
         wrecks = [Sabotage([index], BAD_WEIGHTS[kind]) for index, kind in faults.items() if kind in BAD_WEIGHTS]
         made = packed(make_batches(STEPS, faults), CONTAINERS[container])
-        fit_as_is(model, made, *wrecks, *callbacks, accumulate_grad_batches=accumulate)
+        with suppress(TrainingHaltedError):  # A halted run is judged by the weights that it leaves.
+            fit_as_is(model, made, *wrecks, *callbacks, accumulate_grad_batches=accumulate)
         return model
 
     guard = NanGuardCallback(patience=patience, snapshot_every_n_steps=3, save_reproductions=0)

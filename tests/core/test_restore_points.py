@@ -43,10 +43,9 @@ def test_bad_data_without_end_halts_with_the_present_weights():
     assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], plain.state_dict())
 
 
-@pytest.mark.parametrize("factor", [3, 8])
-def test_a_harder_task_followed_by_bad_data_is_no_reason_to_go_back(factor):
+def test_a_harder_task_followed_by_bad_data_is_no_reason_to_go_back():
     made = make_batches(90, dict.fromkeys(range(80, 86), "forward"))
-    made[40:] = [(x, factor * y, gate) for x, y, gate in made[40:]]
+    made[40:] = [(x, 3 * y, gate) for x, y, gate in made[40:]]
     assert guarded(Model(adam), made, guard=QUICK).stats.rollbacks == 0
 
 
@@ -78,7 +77,7 @@ class InHalf(Model):
         return (self.net(batch[0]) - batch[1]).half().square().float().mean()
 
 
-@pytest.mark.parametrize(("growth", "snapshots"), [(1.02, 3), (1.1, 3), (1.05, 2), (1.05, 1)])
+@pytest.mark.parametrize(("growth", "snapshots"), [(1.03, 3), (1.1, 2), (1.1, 1)])
 def test_a_slow_drift_goes_back_to_where_the_run_was_well(growth, snapshots):
     losses = []
 

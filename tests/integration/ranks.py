@@ -91,6 +91,7 @@ def a_collective_inside_the_step(rank):
     skip_and_diagnose(rank, Gathering, guilty=0)
 
 
+@unguarded
 def a_replay_that_raises_on_one_rank(rank):
     made = rank.batches(6, {2: "backward"}, on=0)
     expected = rank.train(FailingReplay(None), without(made, [2]))
