@@ -55,18 +55,15 @@ class Rank:
     def batches(self, count, faults=None, on=1):
         return make_batches(count, faults if self.rank == on else None, seed=self.rank)
 
-    def train(self, model, made, *callbacks, **options):
-        strategy = (
-            options.pop("strategy", None)
-            or {
-                "ddp": lambda: DDPStrategy(
-                    gradient_as_bucket_view=True, static_graph=options.pop("static_graph", False)
-                ),
-                "fsdp": lambda: CpuFsdp(auto_wrap_policy={torch.nn.Linear}),
-                "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
-            }[self.strategy]()
-        )
-        states = []
+    def new_strategy(self, static_graph=False):
+        return {
+            "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True, static_graph=static_graph),
+            "fsdp": lambda: CpuFsdp(auto_wrap_policy={torch.nn.Linear}),
+            "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+        }[self.strategy]()
+
+    def train(self, model, made, *callbacks, strategy=None, static_graph=False, **options):
+        strategy, states = strategy or self.new_strategy(static_graph), []
         keep = LambdaCallback(on_train_end=lambda trainer, module: states.append(self.state(trainer)))
         fit(model, made, *callbacks, keep, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
         return states[0]
