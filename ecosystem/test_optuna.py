@@ -26,7 +26,7 @@ class Line(pl.LightningModule):
 def objective(trial):
     pl.seed_everything(0)
     trainer = pl.Trainer(callbacks=[NanGuardCallback()], max_epochs=1, **QUIET)
-    trainer.fit(Line(trial.suggest_float("rate", 0, 1e4)), DataLoader(torch.randn(1600, 4), batch_size=16))
+    trainer.fit(Line(trial.suggest_float("rate", 0, 1e4)), DataLoader(torch.randn(6400, 4), batch_size=16))
     if trainer.callback_metrics.get("nanguard/min_lr_factor", 1) < 1:
         raise optuna.TrialPruned
     return trainer.callback_metrics["loss"].item()

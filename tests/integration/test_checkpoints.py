@@ -34,6 +34,17 @@ def test_a_halt_does_not_offer_the_checkpoint_whose_weights_were_the_cause():
     assert halted(Model(), make_batches(4), max_epochs=2, ckpt_path="bad.ckpt").checkpoint_path is None
 
 
+@pytest.mark.parametrize(("value", "diagnose"), [(-1.0, True), (-1e30, False)])
+def test_a_halt_does_not_offer_a_checkpoint_that_holds_the_wrecked_weights(value, diagnose):
+    class Rooted(Model):
+        def loss(self, batch):
+            return super().loss(batch) + (self.net[-1].weight + 0.9).sqrt().mean()
+
+    saver = ModelCheckpoint(every_n_train_steps=2, save_top_k=-1)
+    error = halted(Rooted(), make_batches(20), Sabotage([5], value), saver, guard=HALT | {"diagnose": diagnose})
+    assert Path(error.checkpoint_path).name == "epoch=0-step=4.ckpt"
+
+
 def test_a_halt_never_says_to_resume_from_weights_alone():
     saver = ModelCheckpoint(every_n_train_steps=1, save_weights_only=True)
     assert "ckpt_path=" not in str(halted(Model(), make_batches(8), Sabotage([4]), saver, guard=HALT))
