@@ -172,8 +172,8 @@ def packed(made, container):
     return [container(x=x, y=y, gate=gate) for x, y, gate in made]
 
 
-def skip_a_fault(model, made, bad):
-    guard = NanGuardCallback(save_reproductions=0)
+def skip_a_fault(model, made, bad, **keywords):
+    guard = NanGuardCallback(**keywords)
     fit_as_is(model, made, guard)
     expected = fit(Model(), without(make_batches(len(made)), [bad])).lightning_module
     assert_identical(model.state_dict(), expected.state_dict())
@@ -183,7 +183,8 @@ def skip_a_fault(model, made, bad):
 
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_bad_row_is_skipped_and_named(name):
-    cause = skip_a_fault(ByName(), packed(make_batches(4, {2: "forward"}), CONTAINERS[name]), 2)
+    made = packed(make_batches(4, {2: "forward"}), CONTAINERS[name])
+    cause = skip_a_fault(ByName(), made, 2, save_reproductions=int(name != "extras"))  # A jagged tensor is not stored.
     assert (cause.phase, cause.op, cause.rows) == ("forward", "log", (BAD_ROW,)), str(cause)
     assert name == "extras" or "(confirmed:" in cause.evidence
 
@@ -195,7 +196,7 @@ def test_a_batch_that_cannot_be_copied_costs_one_warning(recwarn):
 
 
 def test_a_batch_that_frees_what_it_holds_is_never_copied():
-    assert skip_a_fault(ByName(), packed(make_batches(4, {2: "forward"}), Closing), 2).op == "log"
+    assert skip_a_fault(ByName(), packed(make_batches(4, {2: "forward"}), Closing), 2, save_reproductions=0).op == "log"
 
 
 def test_a_step_that_pops_from_its_batch():
