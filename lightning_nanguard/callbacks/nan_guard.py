@@ -126,7 +126,7 @@ class NanGuardCallback(StepCallback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._config = config.validate(state["_config"], type(self).__name__)
+        self._config = config.Config.model_validate(state["_config"])
         self._policy = Policy(self._config)
         self._policy.load_state_dict(state["_policy"])
 

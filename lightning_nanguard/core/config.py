@@ -67,9 +67,13 @@ class Config(BaseModel):
 def validate(values: Mapping[Any, Any], source: str) -> Config:
     """Build a `Config`, or raise a `ValueError` that names `source` and every bad key."""
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except ValidationError as error:
         raise ValueError(f"{source}: " + "; ".join(map(_describe, error.errors()))) from None
+    for name in re.findall(r"\$\{?(\w+)", config.dirpath or ""):
+        if not os.environ.get(name):
+            raise ValueError(f"{source}: `dirpath` uses the environment variable {name}, which is not set")
+    return config
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
@@ -117,8 +121,4 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ValueError(f"{path}: expected lines of `key: value`, with a space after the colon")
     values = {key: None if value in ("None", "none", "NONE") else value for key, value in values.items()}
-    if isinstance(folder := values.get("dirpath"), str):
-        for name in re.findall(r"\$\{?(\w+)", folder):
-            if not os.environ.get(name):
-                raise ValueError(f"{path}: `dirpath` uses the environment variable {name}, which is not set")
     return validate(values, str(path)).model_dump(exclude_unset=True)

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.integration import patches
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.ranks import Ranks
@@ -21,10 +22,12 @@ _PATHS_KEPT = 100
 class LightningCheckpoints:
     """Knows the checkpoints that could be resumed, and the state of the checkpoint callbacks at the last write."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, console: Console) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, console: Console, history: RunHistory) -> None:
         self._trainer, self._ranks, self._console = trainer, ranks, console
         self._save = trainer.save_checkpoint
-        self._resumable: deque[str] = deque(maxlen=_PATHS_KEPT)
+        self._history = history
+        self._resumable: deque[tuple[str, int]] = deque(maxlen=_PATHS_KEPT)
+        """Each path, and how many steps had been applied when it was written."""
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
@@ -33,19 +36,21 @@ class LightningCheckpoints:
 
     def trust_start(self) -> None:
         if self._trainer.ckpt_path is not None:
-            self._resumable.appendleft(os.fspath(self._trainer.ckpt_path))
+            self._resumable.appendleft((os.fspath(self._trainer.ckpt_path), self._history.applied))
 
     def written(self, path: str | os.PathLike[str], weights_only: bool) -> None:
-        self._resumable = deque((each for each in self._resumable if each != os.fspath(path)), _PATHS_KEPT)
+        self._resumable = deque((each for each in self._resumable if each[0] != os.fspath(path)), _PATHS_KEPT)
         if not weights_only:
-            self._resumable.append(os.fspath(path))
+            self._resumable.append((os.fspath(path), self._history.applied))
         self._save_callback_states()
 
-    def last_resumable(self) -> str | None:
-        found = None
+    def last_resumable(self, wrecked: bool = False) -> str | None:
+        """`wrecked` says that the weights fail though they are finite, as do those saved since the last update."""
+        found, now = None, self._history.applied
+        paths = [path for path, applied in self._resumable if not wrecked or applied < now]
         with suppress(Exception):
             if self._ranks.rank == 0:  # `ModelCheckpoint` may have removed some.
-                found = next(filter(files.exists, reversed(self._resumable)), None)
+                found = next(filter(files.exists, reversed(paths)), None)
         return self._ranks.broadcast(found)
 
     def refuse(self, save: Callable[[], None], path: str | os.PathLike[str], why: str) -> None:

@@ -50,6 +50,7 @@ def guard_raw_optimizers(stack: ExitStack, trainer: Trainer, step: Wrapper) -> N
     """`self.optimizers(use_pl_optimizer=False)` bypasses Lightning. `step` gets the optimizer first."""
     for optimizer in trainer.optimizers:
         stack.enter_context(Patch(optimizer, "step", partial(step, optimizer)))
+        stack.enter_context(Patch(optimizer, "state_dict", without_patches))  # A wrapper's may be its attributes.
 
 
 def guard_checkpoints(stack: ExitStack, trainer: Trainer, save: Wrapper, after_exception: Wrapper) -> None:

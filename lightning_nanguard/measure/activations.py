@@ -52,6 +52,10 @@ class Probe:
             module.register_forward_hook(partial(self._after_forward, name)) for name, module in modules.items()
         ]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model takes the hooks along, and nobody would ever remove those. So they are muted."""
+        return {"_is_muted": partial(bool, True)}
+
     @torch.compiler.disable
     def _after_forward(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         # Only the first tensor: what follows it is often a mask or a cache.

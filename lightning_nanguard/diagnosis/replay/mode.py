@@ -43,6 +43,10 @@ class Deadline:
         if self.signals is not None and self.signals.are_waiting:
             raise SignalArrived
 
+    def despite_signals(self) -> "Deadline":
+        """For the few replays that decide which state the handler will save."""
+        return Deadline(self.at)
+
 
 class NeedsCollective(Interruption):
     pass

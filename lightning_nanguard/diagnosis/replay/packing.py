@@ -93,7 +93,8 @@ class _Packer:
 
     def _pack_tensor(self, tensor: Tensor) -> Any:
         # A copy, or the file would hold all of the dataset that the batch is a slice of.
-        data = tensor.detach().to("cpu", copy=True).as_subclass(Tensor)
+        data = tensor.detach().to("cpu", copy=True)
+        data = data if type(data) is Tensor else data.as_subclass(Tensor)  # A sparse tensor refuses that.
         stays = tensor.is_cpu and self._device_type != "cpu"
         if stays or tensor.requires_grad:
             return {"kind": "tensor", "on_host": stays, "requires_grad": tensor.requires_grad, "data": data}
