@@ -47,15 +47,22 @@ class ActivationMonitor(Callback):
             raise ValueError(f"ActivationMonitor: `every_n_steps` should be 1 or more, got {every_n_steps!r}")
         self._every = every_n_steps
         self._next_step = 0
-        self._sample: LayerValues | None = None
+        self._sample: LayerValues | str = "No layer values have been sampled yet."
         self._probe: Probe | None = None
         self._writer: activations.LayerValuesWriter | None = None
         self._console = Console(speaks=True)
         self._warned: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values only, so the latest sample goes as its table."""
+        return super().__getstate__() | {"_sample": self.table(), "_console": None, "_warned": sorted(self._warned)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _console=Console(speaks=True), _warned=set(state["_warned"]))
+
     def table(self) -> str:
         """The latest sample, one module a line."""
-        return "No layer values have been sampled yet." if self._sample is None else activations.table(self._sample)
+        return self._sample if isinstance(self._sample, str) else activations.table(self._sample)
 
     def __str__(self) -> str:
         return self.table()

@@ -174,3 +174,10 @@ def test_spawned_workers_pickle_the_trainer():
     guard = NanGuardCallback()
     make_trainer(guard, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(Model(), datamodule=Spawning())
     assert (guard.stats.steps, guard.stats.faults) == (4, 2)
+
+
+def test_a_pickled_activation_monitor_needs_no_class_but_its_own():
+    fit(Model(), make_batches(1), monitor := ActivationMonitor())
+    torch.save(monitor, "monitor.pt")
+    with torch.serialization.safe_globals([ActivationMonitor]):
+        assert torch.load("monitor.pt", weights_only=True).table() == monitor.table()

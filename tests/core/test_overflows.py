@@ -1,6 +1,10 @@
 """Routine overflows against gradients that are NaN at any scale, with a real scaler."""
 
+import random
+
+import numpy as np
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_nanguard import NanGuardCallback, is_replaying
@@ -101,3 +105,34 @@ def test_a_replay_leaves_the_scaler_of_a_step_that_unscales_alone():
     made, guard = make_batches(6, {3: "forward"}), NanGuardCallback()
     assert_identical(run(made, guard), run(without(made, [3])))
     assert guard.incidents[0].cause.op == "log"
+
+
+class Momentum(Counting):
+    """It assigns to `.data`, and draws from generators of its own."""
+
+    def __init__(self):
+        super().__init__({5: 1e4})
+        self.teacher = torch.nn.Parameter(torch.ones(()), requires_grad=False)
+        self.generators = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
+    def training_step(self, batch, batch_idx):
+        self.teacher.data = 0.9 * self.teacher.data + 0.1 * sum(each.random() for each in self.generators)
+        return super().training_step(batch, batch_idx) * self.teacher
+
+
+class Drawing(Counting):
+    def __init__(self):
+        super().__init__({5: 1e4})
+        self.more = iter(make_batches(20, seed=1))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.loss(next(self.more))
+
+
+@pytest.mark.parametrize("kind", [Momentum, Drawing])
+def test_testing_an_overflow_leaves_a_step_with_state_of_its_own_untouched(kind):
+    def run(*callbacks):
+        return training_state(fit(kind(), make_batches(9), *callbacks, precision="16-mixed"))
+
+    assert_identical(run(guard := NanGuardCallback()), run())
+    assert (guard.stats.overflows, guard.stats.faults) == (1, 0)

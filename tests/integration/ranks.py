@@ -32,7 +32,7 @@ from tests.helpers import (
     training_state,
     without,
 )
-from tests.integration import rank_harm
+from tests.integration import rank_errors, rank_harm
 from tests.integration.rank_setup import Gathering, Rank, Syncing, unguarded
 
 
@@ -239,6 +239,7 @@ EVERYWHERE = [
     the_logged_norm_is_the_whole_models,
     one_small_all_reduce_a_step,
     *rank_harm.EVERYWHERE,
+    *rank_errors.EVERYWHERE,
 ]
 SCENARIOS = {
     "ddp": [
@@ -247,6 +248,7 @@ SCENARIOS = {
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,
         *rank_harm.UNDER_DDP,
+        *rank_errors.UNDER_DDP,
     ],
     "fsdp": EVERYWHERE,
     "fsdp2": EVERYWHERE,

@@ -236,6 +236,31 @@ def test_any_other_exception_goes_on_unchanged(bug, kind, fault):
     assert not guard.incidents
 
 
+@pytest.mark.parametrize(
+    ("step", "kind"),
+    [(lambda out, y: out[:, 0] - y[~y.isnan()], RuntimeError), (lambda out, y: y.nan_to_nun(), AttributeError)],
+    ids=["a selection of another shape", "a typo"],
+)
+def test_a_bug_in_the_code_that_handles_missing_labels_is_no_tie(step, kind):
+    class Buggy(Model):
+        def training_step(self, batch, batch_idx):
+            y = batch[0][:, 1]
+            return step(self.net(batch[0].nan_to_num()), y).mean() if y.isnan().any() else self.loss(batch)
+
+    with pytest.raises(kind):
+        guarded(Buggy(), make_batches(3, {1: "input"}))
+
+
+def test_in_a_compiled_step():
+    def checked(out, y):
+        assert (loss := F.mse_loss(out, y)).isfinite()
+        return loss
+
+    torch.compiler.reset()
+    guard = guarded(torch.compile(Raising(checked), backend="aot_eager"), make_batches(3, {1: "forward"}))
+    assert (guard.stats.skipped_steps, guard.incidents[0].cause.op) == (1, "log")
+
+
 def test_a_mask_is_no_tie():
     with pytest.raises(AssertionError) as raised:
         guarded(Raising(objects_to_the_mask), make_batches(1))

@@ -1,7 +1,6 @@
 """Scenarios for two ranks, of which one raises, overflows or has a fault in validation."""
 
 import pytest
-import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_nanguard import NanGuardCallback
@@ -18,6 +17,7 @@ from tests.helpers import (
     training_state,
     without,
 )
+from tests.integration.rank_setup import Syncing
 from tests.integration.test_errors import Raising, constant_instead
 
 
@@ -72,11 +72,7 @@ def a_nan_gradient_on_one_rank_is_no_overflow(rank):
 
 
 def a_fault_in_validation_on_one_rank(rank):
-    class Validating(Model):
-        def configure_model(self):
-            if self.device_mesh is not None and not hasattr(self.net, "reshard"):
-                torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
-
+    class Validating(Syncing):
         def val_dataloader(self):
             return loader(rank.batches(3 + (rank.rank and rank.strategy == "ddp"), {2: "forward"}))
 
@@ -91,7 +87,7 @@ def a_fault_in_validation_on_one_rank(rank):
 
 
 EVERYWHERE = [a_fault_in_validation_on_one_rank]
-DDP = [
+UNDER_DDP = [
     a_nan_that_raises_on_one_rank,
     a_manual_step_that_raises_on_one_rank,
     weights_that_raise_on_every_rank,
