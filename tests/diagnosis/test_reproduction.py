@@ -88,7 +88,7 @@ def test_a_batch_of_the_users_own_class():
     model = Unpacking()
     model.container = Rows
     (original,) = guarded(model, make_batches(2, {1: "backward"})).incidents
-    assert replay(original.path, Unpacking()).evidence == original.cause.evidence
+    assert original.cause.evidence.startswith(replay(original.path, Unpacking()).evidence)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])

@@ -96,10 +96,13 @@ class SourceFile(Text):
                 compiled = self._compile(self.text)
                 self._keys = {code: key for key, code in compiled.items() if code in running}
                 if all(code in self._keys for code in running):
-                    return
+                    break
+            else:
+                raise changed
         except (SyntaxError, ValueError):
             raise changed from None
-        raise changed
+        if not self._functions:
+            raise Unpatchable("the functions to edit cannot be found, as after `gc.freeze()`")
 
     def _read(self) -> str:
         if not self.is_file:
