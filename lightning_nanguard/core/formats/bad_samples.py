@@ -1,0 +1,41 @@
+"""Bad samples as they are stored: in `bad_samples.jsonl` and in a callback's state."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel
+
+from lightning_nanguard.core import files
+from lightning_nanguard.core.samples import BadSample, BadSamples
+
+FILE = "bad_samples.jsonl"
+_LISTED = ("stage", "loader", "index", "origin", "ids", "count", "first_step", "cause")
+
+
+class _StoredSample(BaseModel):
+    stage: str = "train"
+    loader: int | None = None
+    index: int | None = None
+    origin: str | None = None
+    ids: dict[str, str | int] = {}
+    count: int = 1
+    first_step: int = 0
+    cause: str = ""
+    is_fatal: bool = True
+    dataset_size: int | None = None
+    checksum: int | None = None
+    incidents: list[str] = []
+
+
+def to_dicts(samples: BadSamples) -> list[dict[str, Any]]:
+    return [_StoredSample.model_validate(vars(sample)).model_dump() for sample in samples]
+
+
+def from_dicts(stored: Iterable[Any]) -> BadSamples:
+    return BadSamples(BadSample(**_StoredSample.model_validate(values).model_dump()) for values in stored)
+
+
+def write(folder: str, samples: BadSamples) -> None:
+    lines = (json.dumps({key: getattr(sample, key) for key in _LISTED}, ensure_ascii=False) for sample in samples)
+    files.write(files.join(folder, FILE), "".join(f"{line}\n" for line in lines))

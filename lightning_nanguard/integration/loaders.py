@@ -1,0 +1,196 @@
+"""Follows each batch from its loader's sampler to the step, so that its samples are known."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.samples import BadSamples
+from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+from lightning_nanguard.integration import data_internals, patches
+from lightning_nanguard.integration.patches import Wrapper
+from lightning_nanguard.runtime import containers
+from lightning_nanguard.runtime.data import internals as loader_internals
+from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.data.loaders import Loader, Part, Source
+from lightning_nanguard.runtime.data.tap import Draw, SamplerTap
+from lightning_nanguard.runtime.internals import version
+
+_BATCHES_IN_TRANSIT = 2  # Lightning fetches one ahead where it does not know how many there are.
+_UNNAMED = "Its bad samples are not named."
+
+
+class _TrackedLoader:
+    """The user's loader keeps its sampler. Only the iterators that it makes get a tap in its place."""
+
+    def __init__(self, loader: DataLoader[Any], begin_pass: Callable[[DataLoader[Any]], Draw]) -> None:
+        self.original, self._loader, self._begin_pass = loader, Loader(loader), partial(begin_pass, loader)
+        self._sampler_name = "batch_sampler" if self._loader.collates else "sampler"
+        self._in_transit: deque[tuple[Any, Part]] = deque(maxlen=_BATCHES_IN_TRANSIT)
+        self._patches = ExitStack()
+        patches.follow_loader(self._patches, loader, self._make_iterator)
+        if (iterator := loader_internals.persistent_iterator(loader)) is not None:
+            if (tap := self._new_tap()) is not None:
+                setattr(iterator, loader_internals.SAMPLER, tap)
+            patches.follow_iterator(iterator, partial(self._deliver, tap))
+
+    def _new_tap(self) -> SamplerTap | None:
+        sampler = getattr(self.original, self._sampler_name)
+        return SamplerTap(sampler, self._loader, self._begin_pass) if self._loader.has_keys else None
+
+    def _make_iterator(self, original: Wrapper) -> Iterator[Any]:
+        self._loader.collate_fn = self.original.collate_fn
+        if (tap := self._new_tap()) is None:
+            iterator = original()
+        else:
+            attributes = vars(self.original)
+            attributes[self._sampler_name] = tap
+            try:
+                iterator = original()
+            finally:
+                attributes[self._sampler_name] = tap.inner
+        patches.follow_iterator(iterator, partial(self._deliver, tap))
+        return iterator  # type: ignore[no-any-return]
+
+    def _deliver(self, tap: SamplerTap | None, iterator: Any, batch: Any) -> None:
+        part = None if tap is None else tap.delivered(loader_internals.batches_ahead(iterator))
+        self._in_transit.append((batch, part or Part(self._loader)))
+
+    def claim(self, batch: Any) -> Part | None:
+        """What is known about `batch`, if this loader gave that very object, and only once."""
+        waiting = list(self._in_transit)  # A thread of the user's may be fetching ahead.
+        places = [place for place, (each, _) in enumerate(waiting) if each is batch]
+        if not places:
+            return None
+        for _ in range(places[0] + 1):
+            self._in_transit.popleft()
+        return waiting[places[0]][1] if len(places) == 1 else Part(self._loader)
+
+    def close(self) -> None:
+        self._patches.close()
+        self._in_transit.clear()
+        if (iterator := loader_internals.persistent_iterator(self.original)) is not None:
+            patches.stop_following(iterator)
+            if isinstance(tap := getattr(iterator, loader_internals.SAMPLER, None), SamplerTap):
+                setattr(iterator, loader_internals.SAMPLER, tap.inner)
+
+
+class LoaderTracker:
+    """Lives from `setup` to `teardown`. With `avoid`, training swaps those samples out before they are fetched."""
+
+    def __init__(self, trainer: Trainer, avoid: Callable[[], BadSamples] | None) -> None:
+        self._trainer, self._avoid, self._console = trainer, avoid, Console(trainer.is_global_zero)
+        self._tracked: dict[int, _TrackedLoader] = {}
+        self._has_new_loaders = False
+        self._active: dict[int, tuple[list[Any], Any]] = {}
+        """Each stage's loaders and their layout, by the id of its enum member, which is slow to hash or compare."""
+        self._source: Source | None = None
+        self._transferred: list[tuple[Any, int]] | None = None
+        self._patches = ExitStack()
+        patches.follow_batches(self._patches, trainer, self._process_dataloader, self._convert_input)
+        if avoid is not None:
+            patches.follow_transfer(self._patches, trainer, self._batch_to_device)
+
+    def close(self) -> None:
+        self._patches.close()
+        self._source, self._active = None, {}
+        while self._tracked:
+            self._tracked.popitem()[1].close()
+
+    def source_of(self, batch: Any) -> Source | None:
+        """Where the batch that the step is about to get came from."""
+        if self._source is not None and self._transferred is not None:
+            transferred, self._transferred = self._transferred, None
+            self._source.was_edited = _marks(batch) != transferred
+        return self._source
+
+    def hand_out_again(self, source: Source | None) -> None:
+        self._source, self._transferred = source, None
+
+    # From the sampler to the loader's batch
+
+    def _process_dataloader(self, original: Wrapper, dataloader: Any) -> Any:
+        loader = original(dataloader)
+        self._has_new_loaders = True
+        if isinstance(loader, DataLoader) and id(loader) not in self._tracked:
+            with self._console.attempt("follow a loader", _UNNAMED):
+                self._tracked[id(loader)] = _TrackedLoader(loader, self._begin_pass)
+        return loader
+
+    def _begin_pass(self, loader: DataLoader[Any]) -> Draw:
+        loaders = list(map(id, data_internals.active_loaders(self._trainer)[0])) if self._trainer.training else []
+        if self._avoid is None or id(loader) not in loaders:
+            return lambda part: part
+        return partial(self._swap_out, self._avoid, loaders.index(id(loader)) if len(loaders) > 1 else None)
+
+    def _swap_out(self, avoid: Callable[[], BadSamples], number: int | None, part: Part) -> Part:
+        if part.keys is not None and (known := avoid().of_loader("train", number)):
+            with self._console.attempt("swap a bad sample out"):
+                keys, replaced = part.loader.without_known(part.keys, known)
+                return part._replace(keys=keys, replaced=replaced)
+        return part
+
+    # From there to the step
+
+    def _convert_input(self, original: Wrapper, batch: Any) -> Any:
+        if not is_replaying():
+            self._source = self._transferred = None
+            try:
+                self._source = self._claim(batch)
+            except Exception as error:
+                self._console.failed("follow a batch", error, _UNNAMED)
+        return original(batch)
+
+    def _batch_to_device(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        batch = original(*args, **kwargs)
+        if self._trainer.training and not is_replaying():
+            self._transferred = _marks(batch)
+        return batch
+
+    def _claim(self, batch: Any) -> Source | None:
+        if self._has_new_loaders:
+            self._release_old_loaders()
+        if (active := self._active.get(stage := id(self._trainer.state.stage))) is None:
+            active = self._active[stage] = data_internals.active_loaders(self._trainer)
+        loaders, layout = active
+        given = [batch] * len(loaders) if layout is None else layout.flatten_up_to(batch)
+        parts, others = [], {}
+        for place, (loader, each) in enumerate(zip(loaders, given, strict=True)):
+            tracked = self._tracked.get(id(loader))
+            if (part := None if tracked is None else tracked.claim(each)) is not None:
+                parts.append(part._replace(number=place) if len(loaders) > 1 else part)
+            if layout is not None and (part is None or part.keys is None):
+                others[place] = each
+        if not parts:
+            return None
+        dataloader_idx = (parts[0].number or 0) if layout is None else 0
+        return Source(parts, partial(self._assemble, layout, others, dataloader_idx), self._trainer.datamodule)  # type: ignore[attr-defined]
+
+    def _assemble(self, layout: Any, others: dict[int, Any], dataloader_idx: int, collated: Sequence[Any]) -> Any:
+        """`others` are the parts of a combined batch that cannot be made anew, by their places."""
+        batches = list(collated)
+        for place, each in others.items():
+            batches.insert(place, samples.copy(each))
+        batch = batches[0] if layout is None else layout.unflatten(batches)
+        return data_internals.transfer_batch(self._trainer, batch, dataloader_idx)
+
+    def _release_old_loaders(self) -> None:
+        """A run that reloads its loaders must be able to free the old ones, and their workers."""
+        self._has_new_loaders, self._active = False, {}
+        for key in self._tracked.keys() - set(map(id, data_internals.all_loaders(self._trainer))):
+            self._tracked.pop(key).close()
+
+
+def source_of(loaders: LoaderTracker | None, arguments: tuple[Any, ...]) -> Source | None:
+    """For a step that is about to be called with `arguments`."""
+    return None if loaders is None else loaders.source_of(arguments[0])
+
+
+def _marks(batch: Any) -> list[tuple[Any, int]]:
+    """They change when a tensor of the batch is edited, replaced, added or removed."""
+    return [(id(tensor), version(tensor)) for tensor in containers.tensors_in(batch)]

@@ -1,0 +1,1 @@
+"""Loaders, datasets and their samples."""

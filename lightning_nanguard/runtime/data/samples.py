@@ -1,0 +1,134 @@
+"""Questions about one sample, as its dataset gives it."""
+
+import bisect
+import math
+import operator
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.runtime import containers, tensors
+
+Ids = dict[str, str | int]
+
+_MAX_IDS = 4
+_MAX_ID_LENGTH = 500
+_ID_NAME = re.compile(r"(.*[_\W])?(id|uid|uuid|guid|idx|index|key|name|path|file|filename|filepath|url|uri)[s_]*", re.I)
+_ID_LIKE = re.compile(r"\S+|.*\.\w{1,5}")
+_NOT_AN_ID = re.compile(r"input|token|label|class|target|position|edge|speaker|lang", re.I)
+
+
+def as_index(key: Any) -> int | None:
+    """A sampler may yield any key. Integers of NumPy and torch count as indices."""
+    try:
+        return operator.index(key)
+    except TypeError:
+        return None
+
+
+def resolve(dataset: Any, index: int) -> tuple[Any, int, list[int]]:
+    """The dataset and the index behind any `Subset`s and `ConcatDataset`s, and the part taken of each of the latter."""
+    parts = []
+    while True:
+        if type(dataset).__getitem__ is Subset.__getitem__ and (key := as_index(dataset.indices[index])) is not None:
+            dataset, index = dataset.dataset, key
+        elif type(dataset).__getitem__ is ConcatDataset.__getitem__:
+            index %= len(dataset)
+            parts.append(part := bisect.bisect_right(dataset.cumulative_sizes, index))
+            dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
+        else:
+            return dataset, index, parts
+
+
+def origin(dataset: Any, index: int) -> str | None:
+    """The same in words, or `None` if `dataset` wraps no other."""
+    inner, index, parts = resolve(dataset, index)
+    where = f" in part {'.'.join(map(str, parts))} of the ConcatDataset" if parts else ""
+    return None if inner is dataset else f"{type(inner).__name__}[{index}]{where}"
+
+
+def _scalars(value: Any) -> Iterator[tuple[containers.Path, Any]]:
+    """The leaves of `value`, with short lists of numbers and strings taken apart."""
+    for path, leaf in containers.leaves(value):
+        if isinstance(leaf, tuple | list) and len(leaf) <= 2 * _MAX_IDS:
+            yield from (((*path, place), item) for place, item in enumerate(leaf))
+        else:
+            yield path, leaf
+
+
+def ids_of(sample: Any) -> Ids:
+    """The paths, keys and id fields that a sample carries."""
+    return pick_ids((path, leaf) for path, leaf in _scalars(sample) if not _is_item_of_field(path))
+
+
+def _is_item_of_field(path: containers.Path) -> bool:
+    return len(path) > 1 and type(path[-1]) is int and isinstance(path[-2], str)
+
+
+def pick_ids(fields: Iterator[tuple[containers.Path, Any]]) -> Ids:
+    """A number is an id only by its name. So is a string, unless it is one word or ends like a file name."""
+    named: Ids = {}
+    others: Ids = {}
+    for path, value in fields:
+        name = str(path[-1]) if path and isinstance(path[-1], str) else f"field {'.'.join(map(str, path))}"
+        name = wording.printable(name)
+        is_named = bool(_ID_NAME.fullmatch(name)) and not _NOT_AN_ID.search(name)
+        if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+            value = value.item()
+        if isinstance(value, bytes | os.PathLike):
+            value = os.fsdecode(value)
+        if type(value) is int and is_named:
+            named[name] = value
+        elif isinstance(value, str) and 0 < len(value) <= _MAX_ID_LENGTH and (is_named or _ID_LIKE.fullmatch(value)):
+            (named if is_named else others)[name] = wording.printable(value)
+    return dict([*named.items(), *others.items()][:_MAX_IDS])
+
+
+def nonfinite_values(sample: Any) -> dict[str, Any]:
+    """The tensors, arrays and numbers in a sample that are not finite, by the expression that reaches each."""
+    return {
+        containers.expression(sample, path, "sample"): leaf
+        for path, leaf in containers.leaves(sample)
+        if _is_nonfinite(leaf)
+    }
+
+
+def _is_nonfinite(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return bool(tensors.find_nonfinite({"": leaf}))
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "fc" and not np.isfinite(leaf).all()
+    numbers = leaf if isinstance(leaf, list | tuple) else [leaf]
+    return any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
+
+
+def checksum(value: Any) -> int:
+    """Of the numbers and strings in a sample or a batch."""
+    total = 0
+    for _, leaf in containers.leaves(value):
+        if isinstance(leaf, Tensor) and not leaf.is_meta:
+            leaf = tensors.values(leaf.dequantize() if leaf.is_quantized else leaf).cpu()
+            leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy()
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            total = zlib.crc32(leaf.tobytes(), total)
+        elif isinstance(leaf, str | bytes | int | float | list | tuple | np.generic | os.PathLike):
+            total = zlib.crc32(ascii(leaf).encode(), total)
+    return total
+
+
+def copy(sample: Any) -> Any:
+    """A copy that a collate function or a hook may edit."""
+
+    def copy_leaf(path: containers.Path, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return tensors.fresh_copy(leaf)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return containers.walk(sample, copy_leaf, copies=True)
