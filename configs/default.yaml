@@ -31,6 +31,9 @@ hold_scheduler_on_overflow: false
 # Treat an exception as a fault if a replay ties it to a non-finite value.
 catch_errors: true
 
+# skip_step drops the whole step. replace puts good samples in place of the guilty ones, and takes it after all.
+on_bad_samples: skip_step
+
 # Replay a faulty step to find its cause, for at most this many seconds.
 diagnose: true
 diagnosis_timeout: 60

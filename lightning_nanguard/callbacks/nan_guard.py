@@ -15,6 +15,7 @@ from lightning_nanguard.core.records import Incident, Stage, Stats
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.evaluation import GuardedEvaluation
+from lightning_nanguard.integration.loaders import LoaderTracker
 
 
 class NanGuardCallback(StepCallback):
@@ -42,6 +43,9 @@ class NanGuardCallback(StepCallback):
         hold_scheduler_on_overflow: Hold step schedulers on routine overflows as well as on faults.
         catch_errors: Treat an exception as a fault if a replay ties it to a non-finite value. ``False`` raises it,
             with the report as a note.
+        on_bad_samples: ``"replace"`` puts good samples in place of the guilty ones and takes the step after all. In
+            later epochs they are swapped out before they are fetched. It halts if more than ``max_fault_rate`` of the
+            samples in ``fault_window`` steps are replaced.
         diagnose: Replay a faulty step to find its cause. ``False`` never replays your code.
         diagnosis_timeout: Seconds for one diagnosis, checked between ops.
         save_reproductions: How many incidents also save their batch, RNG state and weights for :func:`replay`.
@@ -57,7 +61,7 @@ class NanGuardCallback(StepCallback):
         trainer = Trainer(callbacks=[NanGuardCallback()])
     """
 
-    _attachments = ("_fit", "_evaluation")
+    _attachments = ("_fit", "_evaluation", "_loaders")
 
     def __init__(
         self,
@@ -75,6 +79,7 @@ class NanGuardCallback(StepCallback):
         max_snapshot_gb: float | None = None,
         hold_scheduler_on_overflow: bool = False,
         catch_errors: bool = True,
+        on_bad_samples: Literal["skip_step", "replace"] = "skip_step",
         diagnose: bool = True,
         diagnosis_timeout: float = 60,
         save_reproductions: int = 1,
@@ -85,6 +90,7 @@ class NanGuardCallback(StepCallback):
         self._config = config.validate(keywords, type(self).__name__)
         self._policy = Policy(self._config)
         self._evaluation: GuardedEvaluation | None = None
+        self._loaders: LoaderTracker | None = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -115,11 +121,28 @@ class NanGuardCallback(StepCallback):
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._follow_loaders(trainer, stage)
         if stage == "fit" and (internals.detects_anomalies(trainer) or torch.is_anomaly_enabled()):
             Console(trainer.is_global_zero).warn(
                 "`detect_anomaly=True` raises at the first NaN in backward, even at a routine fp16 overflow, before"
                 " the guard can skip or diagnose the step. Turn it off to let the guard work."
             )
+
+    def _follow_loaders(self, trainer: pl.Trainer, stage: str) -> None:
+        self._release_loaders()
+        config = self._config
+        if config.diagnose and not runs_on_xla(trainer) and self is _guards(trainer)[0]:
+            self._loaders = LoaderTracker(
+                trainer, (lambda: self._history.bad_samples) if config.replaces_samples else None
+            )
+        if stage == "fit" and config.on_bad_samples == "replace" and not config.replaces_samples:
+            why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no guilty sample"
+            Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
+
+    def _release_loaders(self) -> None:
+        if self._loaders is not None:
+            self._loaders.close()
+            self._loaders = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_config": self._config.model_dump(), "_policy": self._policy.state_dict()}
@@ -133,11 +156,11 @@ class NanGuardCallback(StepCallback):
     @override
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
         notify = self._lead(trainer)
-        return notify and GuardedFit(trainer, self._config, self._history, self._policy, notify)
+        return notify and GuardedFit(trainer, self._config, self._history, self._policy, notify, self._loaders)
 
     def _lead(self, trainer: pl.Trainer, warns: bool = True) -> Callable[[Incident], None] | None:
         """Of several guards the first acts, and gets a way to tell all of an incident. The others show its totals."""
-        first, *others = [each for each in internals.callbacks(trainer) if isinstance(each, NanGuardCallback)]
+        first, *others = _guards(trainer)
         if self is not first:
             return None
         for other in others:
@@ -160,7 +183,9 @@ class NanGuardCallback(StepCallback):
         self._drop_evaluation()
         if not runs_on_xla(trainer) and (notify := self._lead(trainer, warns=False)) is not None:
             fit = self._fit if isinstance(self._fit, GuardedFit) else None
-            self._evaluation = GuardedEvaluation(trainer, stage, self._config, self._history, notify, fit)
+            self._evaluation = GuardedEvaluation(
+                trainer, stage, self._config, self._history, notify, fit, self._loaders
+            )
 
     def _drop_evaluation(self) -> None:
         if self._evaluation is not None:
@@ -200,7 +225,13 @@ class NanGuardCallback(StepCallback):
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._drop_evaluation()
+        self._release_loaders()
         super().on_exception(trainer, pl_module, exception)
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._release_loaders()
+        super().teardown(trainer, pl_module, stage)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -215,3 +246,7 @@ class NanGuardCallback(StepCallback):
     def _reset(self) -> None:
         super()._reset()
         self._policy = Policy(self._config)
+
+
+def _guards(trainer: pl.Trainer) -> list[NanGuardCallback]:
+    return [each for each in internals.callbacks(trainer) if isinstance(each, NanGuardCallback)]

@@ -54,10 +54,15 @@ class Config(BaseModel):
     max_snapshot_gb: Annotated[_Float, Field(ge=0)] | None = None
     hold_scheduler_on_overflow: bool = False
     catch_errors: bool = True
+    on_bad_samples: Annotated[Literal["skip_step", "replace"], BeforeValidator(_lower_case)] = "skip_step"
     diagnose: bool = True
     diagnosis_timeout: _Float = Field(60, gt=0)
     save_reproductions: _Int = Field(1, ge=0)
     dirpath: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
+
+    @property
+    def replaces_samples(self) -> bool:
+        return self.on_bad_samples == "replace" and self.diagnose and self.action != "warn"
 
     @property
     def folder(self) -> str | None:

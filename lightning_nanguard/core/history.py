@@ -1,9 +1,10 @@
 """What a callback remembers about a run, and carries through a checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from lightning_nanguard.core.health import Health
 from lightning_nanguard.core.records import Cause, Incident, Stage, Stats, is_same
+from lightning_nanguard.core.samples import BadSamples
 from lightning_nanguard.core.trouble import Verdict
 
 RECENT_STEPS = 100
@@ -19,6 +20,13 @@ class RunHistory:
     rollbacks: int = 0
     applied: int = 0
     evaluation_faults: int = 0
+    samples: int = 0
+    """How many were drawn for training, as far as the loaders show it."""
+    replaced_samples: int = 0
+    retried_steps: int = 0
+    is_replacing: bool = False
+    """Whether the present fit has `on_bad_samples="replace"`."""
+    bad_samples: BadSamples = field(default_factory=BadSamples)
     min_lr_factor: float = 1.0
     """The deepest cut of the learning rate."""
     incidents: list[Incident] = field(default_factory=list)
@@ -34,9 +42,7 @@ class RunHistory:
 
     @property
     def stats(self) -> Stats:
-        return Stats(
-            self.steps, self.faults, self.overflows, self.skipped_steps, self.rollbacks, self.evaluation_faults
-        )
+        return Stats(**{each.name: getattr(self, each.name) for each in fields(Stats)})
 
     @property
     def totals(self) -> dict[str, int]:

@@ -5,12 +5,14 @@ from typing import Literal
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.finding import Finding
+from lightning_nanguard.core.samples import BadSample, Blame
 from lightning_nanguard.core.trouble import Position
 
 Action = Literal["warn", "skip", "rollback", "halt"]
 ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
 """From the weakest to the strongest."""
 Stage = Literal["train", "validate", "test", "predict"]
+MAX_SAMPLES_LISTED = 1000
 _BATCH_OF = {"train": "batch", "validate": "validation batch", "test": "test batch", "predict": "predict batch"}
 
 
@@ -24,6 +26,7 @@ class Stats:
     skipped_steps: int = 0
     rollbacks: int = 0
     evaluation_faults: int = 0
+    replaced_samples: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +34,14 @@ class Cause:
     """Where a non-finite value came from. What is not known is `None`.
 
     Attributes:
-        phase: `input`, `state`, `forward`, `backward`, `optimizer`, `divergence` or `unknown`. More may be added.
+        phase: `input`, `state`, `forward`, `backward`, `optimizer`, `divergence`, `outlier` or `unknown`. More may
+            be added.
         module: As in `named_modules()`; `""` is the LightningModule.
-        op: The ATen op or autograd Function. For `backward`, the forward call whose derivative was not finite.
+        op: The ATen op or autograd Function. For `backward`, the forward call whose derivative was not finite. For
+            `input`, the op of the dataset or the collate function that made the value.
         file: The innermost frame outside torch, Lightning and this package.
         line: The line in `file`.
-        rows: Indices into the batch.
+        rows: Indices into the batch. In a batch of graphs or packed sequences they count the samples.
         rank: The global rank on which it began.
         fp32_modules: Modules that, run in fp32, made the step finite.
         patch: A unified diff of your source that made the step finite and left healthy batches as they were. It
@@ -57,6 +62,7 @@ class Cause:
     evidence: str | None = field(default=None, compare=False)
     advice: str | None = field(default=None, compare=False)
     _finding: Finding | None = field(default=None, compare=False, repr=False)
+    _field: str | None = field(default=None, compare=False, repr=False)  # The one of the batch, for `input`.
 
     def __post_init__(self) -> None:
         if self._finding is not None:
@@ -70,9 +76,14 @@ def finding_of(cause: Cause) -> Finding:
     return cause._finding or Finding(cause.evidence or cause.phase)
 
 
+def fold_key(cause: Cause) -> tuple[object, ...]:
+    """A non-finite input is one incident however it was made, since only a search for its samples shows that."""
+    return ("input",) if cause.phase == "input" else (cause.phase, cause.op, cause.file, cause.line)
+
+
 def is_same(one: Cause, other: Cause) -> bool:
     """Whether their faults fold into one incident."""
-    return (one.phase, one.op, one.file, one.line) == (other.phase, other.op, other.file, other.line)
+    return fold_key(one) == fold_key(other)
 
 
 def with_facts(cause: Cause, *facts: tuple[str, str | None]) -> Cause:
@@ -88,6 +99,11 @@ class Diagnosis:
     skip_undoes_all: bool = False
     """Whether a replay showed the step to change nothing that a skip does not put back."""
     stage: Stage = "train"
+    guilty_samples: int = 0
+    samples: tuple[BadSample, ...] = ()
+    """Those of them that have an index or ids."""
+    is_repaired: bool = False
+    """Whether every micro-batch that holds one has a stand-in, on every rank."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +131,7 @@ class Incident:
         count: How often the same phase, op and line were at fault.
         parameters: The parameters with non-finite gradients or values.
         stage: `train`, `validate`, `test` or `predict`. Outside training, `batch_idx` counts that stage's batches.
+        samples: The guilty samples of every repeat and rank, as indices into the loader's dataset; the first 1,000.
         cause: What the diagnosis found.
         path: The incident's folder, or `None` if it could not be written.
     """
@@ -127,8 +144,10 @@ class Incident:
     count: int = 1
     parameters: tuple[str, ...] = ()
     stage: Stage = "train"
+    samples: tuple[int, ...] = ()
     cause: Cause
     path: str | None = None
+    _blame: Blame = field(default_factory=Blame, repr=False)
     _outcome: str = field(default="", repr=False)
     _id: str = field(default="", repr=False)
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
@@ -137,6 +156,7 @@ class Incident:
         when = f"{_BATCH_OF[self.stage]} {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
         affected = f"{wording.count(len(self.parameters), 'parameter')}: {wording.listing(self.parameters)}"
         finding = finding_of(self.cause).adding(
+            ("Samples", self._blame.describe(self.count)),
             ("When", f"{self.count:,} times, first at {when}" if self.count > 1 else when),
             ("Affected", affected if self.parameters else None),
             ("Guard", self._outcome),

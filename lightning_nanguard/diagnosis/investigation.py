@@ -11,7 +11,7 @@ from lightning_nanguard.core import wording
 from lightning_nanguard.core.records import Cause, finding_of, with_facts
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
-from lightning_nanguard.diagnosis.experiments.rows import RowSearch
+from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.repairs.repairer import Repairer, Suspect
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Vote, reason
@@ -122,14 +122,14 @@ class Investigation:
         if cause.phase == "state":
             return cause
         guesses = taint.rows + (origin.earlier.rows if origin.earlier else ())
-        rows = RowSearch(None if self._micro_batch.iterated else self._micro_batch.batch, guesses)
+        rows = RowSearch(batch := batch_with_rows(self._micro_batch), guesses)
         cut_short = None
         if experiment:
             try:
-                rows.run(lambda batch: self._fails(batch=batch))
+                rows.run(lambda changed: self._fails(batch=changed))
             except (Exception, Interruption) as error:
                 cut_short = f"the search for the rows: {reason(error)}"
-        if experiment or rows.rows:
+        if batch is not None and (experiment or rows.rows):
             cause = with_facts(replace(cause, rows=rows.rows), ("Rows", str(rows)), ("Cut short", cut_short))
         if cause.op is None:
             return cause

@@ -4,6 +4,7 @@ Lightning has no hook around the step, the update or a checkpoint, so the guard 
 fit. Each function puts its patches on `stack`, and closing that takes them off.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,7 @@ from torch import nn
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.patching import Patch, is_patched, without_patches
 from lightning_nanguard.runtime import higher_order_internals, precision
+from lightning_nanguard.runtime.data import internals as loader_internals
 from lightning_nanguard.runtime.internals import is_a
 
 Wrapper = Callable[..., Any]
@@ -64,12 +66,53 @@ def catch_within_ddp(stack: ExitStack, trainer: Trainer, training_step: Wrapper)
     stack.enter_context(Patch(trainer.lightning_module, "training_step", training_step))
 
 
+def retry_batches(stack: ExitStack, trainer: Trainer, run: Wrapper) -> None:
+    """`run` stands around the step, backward and the optimizer, between the hooks for a batch's start and end."""
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    stack.enter_context(Patch(loop.automatic_optimization if automatic else loop.manual_optimization, "run", run))
+
+
 def run_in_float32(stack: ExitStack, module: nn.Module, device_type: str) -> None:
     stack.enter_context(Patch(module, "forward", partial(precision.call_in_float32, device_type)))
 
 
 def runs_in_float32(module: nn.Module) -> bool:
     return is_patched(module, "forward", precision.call_in_float32)
+
+
+# From `setup` to `teardown`
+
+
+def follow_batches(stack: ExitStack, trainer: Trainer, process_dataloader: Wrapper, convert_input: Wrapper) -> None:
+    """The first sees each loader before it is iterated, and the second each batch just as its loader gave it."""
+    stack.enter_context(Patch(trainer.strategy, "process_dataloader", process_dataloader))
+    stack.enter_context(Patch(trainer.precision_plugin, "convert_input", convert_input))
+
+
+def follow_transfer(stack: ExitStack, trainer: Trainer, batch_to_device: Wrapper) -> None:
+    stack.enter_context(Patch(trainer.strategy, "batch_to_device", batch_to_device))
+
+
+def follow_loader(stack: ExitStack, loader: object, make_iterator: Wrapper) -> None:
+    stack.enter_context(Patch(loader, loader_internals.MAKE_ITERATOR, make_iterator))
+
+
+def follow_iterator(iterator: object, deliver: Callable[[Any, Any], None]) -> None:
+    """`deliver` gets a loader's iterator and each batch. A `Patch` would keep the iterator and its workers alive."""
+    if not loader_internals.is_torchs(iterator):
+        return
+    reference, next_batch = weakref.ref(iterator), getattr(type(iterator), loader_internals.NEXT_BATCH)
+
+    def follow() -> Any:
+        deliver(reference(), batch := next_batch(reference()))
+        return batch
+
+    vars(iterator)[loader_internals.NEXT_BATCH] = follow
+
+
+def stop_following(iterator: object) -> None:
+    vars(iterator).pop(loader_internals.NEXT_BATCH, None)
 
 
 # For a validation, test or predict loop

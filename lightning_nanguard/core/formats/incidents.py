@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.finding import Finding
 from lightning_nanguard.core.records import Action, Cause, Incident, Stage, finding_of
+from lightning_nanguard.core.samples import Blame
 
 FORMAT = "nanguard-incident"
 VERSION = 2
@@ -44,6 +45,12 @@ class _StoredCause(BaseModel):
         return Finding(headline, tuple(line.partition(": ")[::2] for line in lines))
 
 
+class _StoredBlame(BaseModel):
+    shown: list[str] = []
+    samples: int = 0
+    faults: int = 0
+
+
 class _StoredIncident(BaseModel):
     total_batch_idx: int
     batch_idx: int
@@ -53,6 +60,8 @@ class _StoredIncident(BaseModel):
     count: int = 1
     parameters: tuple[str, ...] = ()
     stage: Stage = "train"
+    samples: tuple[int, ...] = ()
+    blame: _StoredBlame = _StoredBlame()
     cause: _StoredCause
     path: str | None = None
     outcome: str = ""
@@ -64,6 +73,7 @@ def to_dict(incident: Incident) -> dict[str, Any]:
     """Reduce an incident to what JSON and `torch.load(weights_only=True)` accept."""
     cause = vars(incident.cause) | vars(finding_of(incident.cause))
     values = {key.lstrip("_"): value for key, value in vars(incident).items()} | {"cause": cause}
+    values["blame"] = vars(incident._blame)
     return _StoredIncident.model_validate(values).model_dump()
 
 
@@ -71,8 +81,9 @@ def from_dict(values: Any) -> Incident:
     """Raises a `ValueError` if a key is missing or holds the wrong thing."""
     stored = _StoredIncident.model_validate(values)
     cause = Cause(**stored.cause.model_dump(exclude={"headline", "facts"}), _finding=stored.cause.finding())
-    public = stored.model_dump(exclude={"cause", "outcome", "id", "step"})
-    return Incident(**public, cause=cause, _outcome=stored.outcome, _id=stored.id, _step=stored.step)
+    public = stored.model_dump(exclude={"cause", "outcome", "id", "step", "blame"})
+    blame = Blame(**stored.blame.model_dump())
+    return Incident(**public, cause=cause, _blame=blame, _outcome=stored.outcome, _id=stored.id, _step=stored.step)
 
 
 def name(incident: Incident) -> str:

@@ -3,29 +3,31 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from lightning_nanguard.core import wording
-from lightning_nanguard.runtime import batches, containers
+from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _GUESSES_TRIED = 3
 _TILED_REPLAYS = 24
 _ROWS_TRIED_SINGLY = 8
 
 
-def _rearranged(batch: Any, order: Sequence[int]) -> Any:
-    def pick(tensor: Tensor) -> Tensor:
-        sizes = list(tensor.shape[:2])  # In a time-first tensor the rows come second.
-        return tensor[(slice(None),) * sizes.index(len(order)) + (list(order),)] if len(order) in sizes else tensor
-
-    return containers.map_tensors(batch, pick)
+def batch_with_rows(micro_batch: MicroBatch) -> Any:
+    """The batch, or `None` if its rows are no samples. Swapping those would put its indices out of range."""
+    source = micro_batch.source
+    sizes = [part.most_samples for part in source.parts] if source else []
+    most = max(filter(None, sizes)) if sizes and all(sizes) else None
+    return None if micro_batch.iterated or not batches.has_rows(batch := micro_batch.batch, most) else batch
 
 
 class RowSearch:
     """Every experiment keeps the batch's shape, and with it the random draws."""
 
-    def __init__(self, batch: Any, guesses: Sequence[tuple[bool, tuple[int, ...]]]) -> None:
-        self._batch = batch
+    def __init__(
+        self, batch: Any, guesses: Sequence[tuple[bool, tuple[int, ...]]], cured: str = "the step is finite"
+    ) -> None:
+        self._cured = cured
+        self._batch, guesses = batch, () if batch is None else guesses
         self._length = batches.length(batch) or 0
         self._guesses = list(dict.fromkeys(rows for _, rows in sorted(guesses, key=lambda guess: not guess[0])))
         self.rows = next((rows for plain, rows in guesses if plain), None)
@@ -57,9 +59,9 @@ class RowSearch:
     def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
         guilty = set(rows)
         good = next(row for row in range(self._length) if row not in guilty)
-        if not fails(_rearranged(self._batch, [good if row in guilty else row for row in range(self._length)])):
+        if not fails(batches.with_rows(self._batch, [good if row in guilty else row for row in range(self._length)])):
             self.rows, self.confirmed = rows, True
-            self._verdict = "confirmed: with a good row there the step is finite"
+            self._verdict = f"confirmed: with a good row there {self._cured}"
         return self.confirmed
 
     def _tile(self, fails: Callable[[Any], bool]) -> tuple[int, ...] | None:
@@ -73,7 +75,7 @@ class RowSearch:
             if not waiting:
                 break
             group = waiting.pop(0)
-            if fails(_rearranged(self._batch, [group[row % len(group)] for row in everything])):
+            if fails(batches.with_rows(self._batch, [group[row % len(group)] for row in everything])):
                 if len(group) == 1:
                     guilty.append(group[0])
                 else:

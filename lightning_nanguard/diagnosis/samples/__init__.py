@@ -1,0 +1,1 @@
+"""Finds the samples that are guilty of a fault."""

@@ -1,0 +1,186 @@
+"""Adds the guilty samples to a diagnosis and, where asked, makes the micro-batches anew without them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Diagnosis, Stage, finding_of, fold_key
+from lightning_nanguard.core.samples import BadSample
+from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
+from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, ReplayMode, reason
+from lightning_nanguard.diagnosis.samples.inquiry import Charge, Inquiry, Precedents
+from lightning_nanguard.diagnosis.samples.lineups import RowLineup, SampleLineup
+from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
+from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime.data.isolation import Isolation
+from lightning_nanguard.runtime.data.loaders import Source
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+_MISSES_BEFORE_BACKOFF = 3
+
+
+@dataclass
+class _Found:
+    """On one rank."""
+
+    guilty: int = 0
+    samples: list[BadSample] = field(default_factory=list)
+    """The guilty ones that have a name."""
+    notes: Notes = field(default_factory=Notes)
+    is_repaired: bool = True
+    """Whether every micro-batch with a guilty sample has a stand-in."""
+
+
+Gather = Callable[[_Found], list[_Found]]
+
+
+class SampleFinder:
+    """A search that finds nothing is made ever more rarely for the same cause. One that finds a sample is not.
+
+    `gather` joins what the ranks have found. With one, all ranks call `find` together.
+    """
+
+    def __init__(
+        self, config: Config, history: RunHistory, console: Console, stage: Stage, gather: Gather = lambda mine: [mine]
+    ) -> None:
+        self._console = console
+        self._config, self._history, self._stage, self._gather = config, history, stage, gather
+        self._precedents: defaultdict[Hashable, Precedents] = defaultdict(Precedents)
+        self._misses: Counter[Hashable] = Counter()
+        self._waits: Counter[Hashable] = Counter()
+
+    def find(
+        self,
+        diagnosis: Diagnosis,
+        charge: Charge,
+        micro_batches: Sequence[MicroBatch],
+        *,
+        is_certain: bool = True,
+        is_fatal: bool = True,
+    ) -> Diagnosis:
+        """`is_certain` says that each of `micro_batches` fails. To replace samples, those that do get a `stand_in`."""
+        repairs = self._config.replaces_samples and is_fatal and self._stage == "train"
+        cause, key = diagnosis.cause, fold_key(diagnosis.cause)
+        has_enough = len(self._history.bad_samples) >= MAX_SAMPLES_LISTED and not repairs
+        if not self._config.diagnose or cause.phase == "state" or (has_enough and not is_fatal):
+            return diagnosis
+        if charge.replayer.runner.sharded and cause.phase != "input":  # Only the trace of all ranks can convict there.
+            return diagnosis
+        may_replay = not self._waits[key] and not has_enough
+        self._waits[key] = max(0, self._waits[key] - 1)
+        charge = replace(charge, is_input=cause.phase == "input", traced_field=cause._field, may_replay=may_replay)
+        mine = _Found()
+        for kept in micro_batches if may_replay or charge.fields else ():
+            try:
+                self._look_into(kept, diagnosis, charge, mine, is_certain, repairs)
+            except (Exception, Interruption) as error:
+                if isinstance(error, Exception):
+                    self._console.failed("look for the guilty samples", error, "They are not named.")
+                mine.notes.failed(reason(error))
+                mine.is_repaired = False
+        found = self._gather(mine)
+        guilty = sum(each.guilty for each in found)
+        if guilty:
+            self._misses[key] = self._waits[key] = 0
+        elif may_replay:
+            self._misses[key] += 1
+            self._waits[key] = int(2 ** (self._misses[key] - _MISSES_BEFORE_BACKOFF))
+        notes = next((each for each in found if each.guilty), found[min(cause.rank or 0, len(found) - 1)]).notes
+        return replace(
+            diagnosis,
+            cause=notes.added_to(cause),
+            samples=tuple(replace(sample, is_fatal=is_fatal) for each in found for sample in each.samples),
+            guilty_samples=guilty,
+            is_repaired=repairs and guilty > 0 and all(each.is_repaired for each in found),
+        )
+
+    def _look_into(
+        self, kept: MicroBatch, diagnosis: Diagnosis, charge: Charge, found: _Found, is_certain: bool, repairs: bool
+    ) -> None:
+        if (source := kept.source) is None or kept.iterated or kept.kept is None:
+            return
+        if not is_certain and not _may_fail(kept, charge):
+            return
+        if not source.known_parts:
+            self._look_into_rows(kept, source, diagnosis, charge, found, repairs)
+            return
+        incident = self._history.find(diagnosis.cause, self._stage)
+        code = [each for part in source.known_parts for each in (part.loader.dataset, part.loader.collate_fn)]
+        isolation = Isolation([*code, source.datamodule], all(part.loader.has_workers for part in source.known_parts))
+        with isolation.entered(), charge.replayer.rewound(kept) as held:
+            lineup = SampleLineup(kept, source, self._history.bad_samples, self._stage, charge.deadline, held)
+            known = {slot: sample for slot in range(lineup.size) if (sample := lineup.known(slot)) is not None}
+            again = [slot for slot, sample in known.items() if incident and incident._id in sample.incidents]
+            inquiry = Inquiry(lineup, kept, charge, self._precedents[fold_key(diagnosis.cause)], again)
+            try:
+                guilty = inquiry.run()
+            except Exception:
+                if not (lacking := lineup.lacking_fields()):
+                    raise
+                found.notes.failed(f"made anew, the batch lacks {wording.listing(lacking)}")
+                found.is_repaired = False
+                return
+            if inquiry.was_chance:
+                found.notes.was_chance(charge.is_input)
+            elif not guilty and inquiry.was_healthy_before:
+                found.notes.was_healthy_before()
+            elif not guilty and charge.is_input and incident is None:
+                found.notes.follow_collation(lineup, charge.deadline)
+            for slot in guilty:
+                sample = known[slot] if slot in again else self._describe(lineup, slot, diagnosis, charge, found.notes)
+                found.samples += [sample] if sample.index is not None or sample.ids else []
+            if guilty and lineup.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
+                found.notes.positions([lineup.place(slot) for slot in guilty], lineup.size)
+            found.guilty += len(guilty)
+            if guilty and repairs:
+                kept.stand_in = lineup.repaired(guilty)
+                found.is_repaired &= kept.stand_in is not None
+
+    def _describe(
+        self, lineup: SampleLineup, slot: int, diagnosis: Diagnosis, charge: Charge, notes: Notes
+    ) -> BadSample:
+        sample = describe_sample(lineup, slot, with_ids=self._config.save_reproductions > 0)
+        how = notes.follow_sample(lineup, slot, charge.deadline) if charge.is_input else None
+        return self._completed(sample, diagnosis, how)
+
+    def _completed(self, sample: BadSample, diagnosis: Diagnosis, how: str | None = None) -> BadSample:
+        cause = how or finding_of(diagnosis.cause).headline
+        return replace(sample, stage=self._stage, first_step=diagnosis.position.global_step, cause=cause)
+
+    def _look_into_rows(
+        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, charge: Charge, found: _Found, repairs: bool
+    ) -> None:
+        """Without indices, only the ids in the batch can name a sample."""
+        if len(source.parts) > 1 or kept.why_not_replayable() or (batch := batch_with_rows(kept)) is None:
+            return
+        lineup, (part,) = RowLineup(batch), source.parts
+        has_ids = bool(lineup.size and lineup.ids(0))
+        names = has_ids and self._config.save_reproductions > 0
+        can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
+        if not (names or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
+            return
+        guilty = Inquiry(lineup, kept, charge, self._precedents[fold_key(diagnosis.cause)]).run()
+        found.guilty += len(guilty)
+        named = [BadSample(loader=part.number, ids=lineup.ids(slot)) for slot in guilty if names]
+        found.samples += [self._completed(sample, diagnosis) for sample in named if sample.ids]
+        if guilty and repairs:
+            if can_repair and (repaired := lineup.without(guilty)) is not None:
+                kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
+            found.is_repaired &= kept.stand_in is not None
+
+
+def _may_fail(kept: MicroBatch, charge: Charge) -> bool:
+    """Of several micro-batches or ranks, most have no part in a fault."""
+    if charge.is_input and charge.fields:
+        return bool(batches.nonfinite_fields(kept.batch).intersection(charge.fields))
+    if not charge.may_replay or charge.replayer.runner.sharded:
+        return False
+    try:
+        mode = ReplayMode(charge.deadline)
+        return bool(kept.why_not_replayable() or charge.replayer.run(kept, mode, charge.usual).failure)
+    except NeedsCollective:
+        return False

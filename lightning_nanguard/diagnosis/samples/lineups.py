@@ -1,0 +1,205 @@
+"""The samples of a faulty batch, and other batches made of them. A sample's place in the batch is its slot."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Protocol
+
+from torch import distributed
+
+from lightning_nanguard.core.samples import BadSample, BadSamples
+from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
+from lightning_nanguard.runtime import batches, containers
+from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.data.loaders import Keys, Part, Source, substitute
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+_SMALL_BATCH = 4
+_FETCHES_COMPARED = 4
+
+
+class Lineup(Protocol):
+    size: int
+
+    def slots_of(self, rows: Collection[int]) -> list[int]:
+        """The slots that these rows of the batch are likely to be."""
+
+    def without(self, slots: Collection[int]) -> Any:
+        """The batch with good samples in these slots, or `None` if there are none to put there."""
+
+    def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
+        """A batch, as small as is safe, of these samples and some that are `good`. Also how many it has."""
+
+    def fetch_anew(self, slot: int) -> None:
+        """Let any random transform draw again for this sample."""
+
+
+class RowLineup:
+    """For a batch whose samples cannot be fetched again. Its rows stand for them."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch, self.size = batch, batches.length(batch) or 0
+
+    def slots_of(self, rows: Collection[int]) -> list[int]:
+        return list(rows)
+
+    def without(self, slots: Collection[int]) -> Any:
+        order = substitute(range(self.size), sorted(slots), iter(()))
+        return order and batches.with_rows(self._batch, order)
+
+    def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
+        rows = [*slots, *good]
+        return batches.with_rows(self._batch, [rows[row % len(rows)] for row in range(self.size)]), self.size
+
+    def fetch_anew(self, slot: int) -> None:
+        pass
+
+    def ids(self, slot: int) -> samples.Ids:
+        return samples.pick_ids(batches.row_fields(self._batch, slot))
+
+
+class SampleLineup:
+    """Fetches the samples again, and collates them. It is for use within a replay's sandbox."""
+
+    def __init__(
+        self, kept: MicroBatch, source: Source, known: BadSamples, stage: str, deadline: Deadline, held: ModuleContents
+    ) -> None:
+        self._kept, self._source, self._deadline, self._held = kept, source, deadline, held
+        self._parts, self._stage = source.known_parts, stage
+        self._keys = [list(part.keys or ()) for part in self._parts]
+        self._known = [known.of_loader(stage, part.number) for part in self._parts]
+        self._slots = [(which, place) for which, keys in enumerate(self._keys) for place in range(len(keys))]
+        self._fetched: dict[tuple[int, str], Any] = {}
+        self._can_shrink = True
+        self.size = len(self._slots)
+
+    # One sample
+
+    def part(self, slot: int) -> Part:
+        return self._parts[self._slots[slot][0]]
+
+    def key(self, slot: int) -> Any:
+        which, place = self._slots[slot]
+        return self._keys[which][place]
+
+    def place(self, slot: int) -> int:
+        """Within its own loader's batch."""
+        return self._slots[slot][1]
+
+    def known(self, slot: int) -> BadSample | None:
+        return self.part(slot).loader.recognize(self.key(slot), self._known[self._slots[slot][0]])
+
+    def has_passed(self, slot: int) -> bool:
+        return self.part(slot).loader.has_passed(self.key(slot), self._stage)
+
+    def sample(self, slot: int) -> Any:
+        return self._fetch(self._slots[slot][0], self.key(slot))
+
+    def fetch_anew(self, slot: int) -> None:
+        self._fetched.pop((self._slots[slot][0], repr(self.key(slot))), None)
+
+    def checksum(self, slot: int) -> int | None:
+        """`None` if the sample changes from one fetch to the next."""
+        seen = set()
+        for _ in range(_FETCHES_COMPARED):
+            seen.add(samples.checksum(self.sample(slot)))
+            self.fetch_anew(slot)
+        return seen.pop() if len(seen) == 1 else None
+
+    def good_key(self, slot: int) -> Any:
+        """Of a finite sample from the same loader, or `None`."""
+        which = self._slots[slot][0]
+        keys = [*islice(self._spares(which), 1), *self._keys[which][:_SMALL_BATCH]]
+        return next((key for key in keys if not samples.nonfinite_values(self._fetch(which, key))), None)
+
+    def _fetch(self, which: int, key: Any) -> Any:
+        if (name := (which, repr(key))) not in self._fetched:
+            self._deadline.check()
+            self._fetched[name] = self._parts[which].loader.fetch(key)
+        return self._fetched[name]
+
+    def slots_of(self, rows: Collection[int]) -> list[int]:
+        return [slot for slot, (which, place) in enumerate(self._slots) if place in rows or len(self._keys[which]) == 1]
+
+    # Batches
+
+    def collate(self, keys: Sequence[Keys]) -> list[Any]:
+        return [
+            part.loader.collate(own, lambda key, which=which: self._fetch(which, key))  # type: ignore[misc]
+            for which, (part, own) in enumerate(zip(self._parts, keys, strict=True))
+        ]
+
+    def build(self, keys: Sequence[Keys]) -> Any:
+        """The mode stops a collective, which a collate function may hold too. It is slow, so it is used sparingly."""
+        self._deadline.check()
+        mode = ReplayMode(self._deadline)
+        mode.prepare(self._held, None)
+        with mode if distributed.is_available() and distributed.is_initialized() else nullcontext():
+            collated = self.collate(keys)
+        with mode:
+            return self._source.assemble(collated)
+
+    def _spares(self, which: int) -> Iterator[Any]:
+        known: Mapping[Hashable, BadSample] = self._known[which]
+        return self._parts[which].loader.spares(self._keys[which], known)
+
+    def _places(self, slots: Collection[int], which: int) -> list[int]:
+        return [place for part, place in map(self._slots.__getitem__, slots) if part == which]
+
+    def keys_without(self, slots: Collection[int]) -> list[Keys] | None:
+        found = [substitute(keys, self._places(slots, at), self._spares(at)) for at, keys in enumerate(self._keys)]
+        return None if None in found else [keys for keys in found if keys is not None]
+
+    def without(self, slots: Collection[int]) -> Any:
+        try:
+            return (keys := self.keys_without(slots)) and self.build(keys)
+        except Exception:
+            if not any(part.loader.mixes for part in self._parts):
+                raise
+        for part in self._parts:  # Samples of other batches may have other shapes.
+            part.loader.mixes = False
+        return (keys := self.keys_without(slots)) and self.build(keys)
+
+    def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
+        chosen = []
+        for which, keys in enumerate(self._keys):
+            size = min(len(keys), _SMALL_BATCH) if self._can_shrink else len(keys)
+            own = [keys[place] for place in self._places(slots, which)]
+            others = [*(keys[place] for place in self._places(good, which)), *islice(self._spares(which), size)]
+            own = own + others[: max(0, size - len(own))] or keys[:1]
+            chosen.append(own if self._can_shrink else [own[place % len(own)] for place in range(size)])
+        return self.build(chosen), sum(map(len, chosen))
+
+    def keep_size(self) -> bool:
+        """Make only full batches from now on, for a step that takes no others. Return whether that is a change."""
+        could, self._can_shrink = self._can_shrink, False
+        return could
+
+    def keys_alone(self, slot: int) -> list[Keys]:
+        """The sample by itself. Any other loader has to give one too."""
+        mine = self._slots[slot][0]
+        return [
+            [self.key(slot) if which == mine else next(self._spares(which), keys[0])]
+            for which, keys in enumerate(self._keys)
+        ]
+
+    def lacking_fields(self) -> list[str]:
+        """Those that the step got and a batch made anew has not, as where `on_train_batch_start` adds one."""
+        made = containers.named_tensors(self.build(self._keys))
+        return [name for name in containers.named_tensors(self._kept.batch) if name not in made]
+
+    def repaired(self, slots: Collection[int]) -> MicroBatch | None:
+        """The micro-batch with good samples in these slots, if it can be made just as the first was."""
+        if self._source.was_edited or (batch := self.without(slots)) is None or not _is_alike(batch, self._kept.batch):
+            return None
+        source = self._source.with_keys(self.keys_without(slots) or ())
+        return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source)
+
+
+def _is_alike(batch: Any, other: Any) -> bool:
+    def kinds(each: Any) -> set[tuple[Any, ...]]:
+        return {(tensor.dtype, tensor.dim(), tensor.device) for tensor in containers.tensors_in(each)}
+
+    return type(batch) is type(other) and kinds(batch) == kinds(other)

@@ -1,0 +1,111 @@
+"""Puts what was measured about samples into words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.finding import Fact
+from lightning_nanguard.core.records import Cause, with_facts
+from lightning_nanguard.core.samples import BadSample
+from lightning_nanguard.diagnosis import findings
+from lightning_nanguard.diagnosis.replay.mode import Deadline
+from lightning_nanguard.diagnosis.samples.lineups import SampleLineup
+from lightning_nanguard.diagnosis.samples.loading import Maker, find_maker
+from lightning_nanguard.runtime.data import samples
+
+_LOADING = "Loading"
+_FIX_THE_LINE = "Make this line safe for such a sample, for example by clamping a divisor, or drop the sample."
+_FIX_THE_PIPELINE = (
+    "Look in the collate function and in the random transforms for a division by something that can be 0, or a"
+    " logarithm or a root of it. Dropping samples will not help."
+)
+
+
+def describe_sample(lineup: SampleLineup, slot: int, with_ids: bool) -> BadSample:
+    part, key = lineup.part(slot), lineup.key(slot)
+    sample = BadSample(loader=part.number, index=samples.as_index(key))
+    if with_ids:
+        own_key = {"key": wording.printable(f"{key!s:.200}")} if sample.index is None else {}
+        sample.ids = samples.ids_of(lineup.sample(slot)) | own_key
+    if sample.index is not None:
+        sample.origin, sample.dataset_size = part.loader.describe(sample.index)
+        sample.checksum = lineup.checksum(slot)
+        part.loader.note_checked(sample)
+    return sample
+
+
+@dataclass
+class Notes:
+    """What a search adds to the cause. It describes the first thing that it is told of each kind."""
+
+    facts: dict[str, list[Fact]] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
+
+    def added_to(self, cause: Cause) -> Cause:
+        facts = [fact for group in self.facts.values() for fact in group]
+        return with_facts(replace(cause, **self.changes), *facts) if facts else cause
+
+    def failed(self, why: str) -> None:
+        self.facts.setdefault("failed", [("Cut short", f"the search for the samples: {why}")])
+
+    def positions(self, places: Sequence[int], size: int) -> None:
+        """For a batch whose rows are no samples, or in which none was found."""
+        if "Position" not in self.facts:
+            self.facts["Position"] = [("Position", f"{wording.listing(places, 10)} among the batch's {size:,} samples")]
+            self.changes["rows"] = tuple(places)
+
+    def was_chance(self, is_input: bool) -> None:
+        if is_input:
+            text = "fetched again, the same samples are finite. A random transform or the collate function made this"
+            self._loading(f"{text}, and no sample is to blame", advice=_FIX_THE_PIPELINE)
+        else:
+            self._loading("fetched again, the same samples do not fail, so none of them is named")
+
+    def was_healthy_before(self) -> None:
+        text = "the sample that fails has been in a healthy step, so it is not named"
+        self.facts.setdefault("Earlier", [("Earlier", text)])
+
+    def follow_sample(self, lineup: SampleLineup, slot: int, deadline: Deadline) -> str:
+        """Say how a guilty sample comes to be non-finite."""
+        loader, key = lineup.part(slot).loader, lineup.key(slot)
+        if bad := samples.nonfinite_values(lineup.sample(slot)):
+            good = lineup.good_key(slot)
+            maker = find_maker(
+                partial(loader.fetch, key), None if good is None else partial(loader.fetch, good), deadline
+            )
+            what = f"`{next(iter(bad))}` is not finite"
+            how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""
+            how = how or f"{what} because of {maker} in the dataset's `__getitem__`"
+        else:
+            maker, where = _find_later_maker(lineup, lineup.keys_alone(slot), deadline)
+            how = f"the sample is finite until {f'{maker} in ' if maker else ''}{where}"
+        self._loading(how, maker, _FIX_THE_LINE if maker and maker.line else None)
+        return how
+
+    def follow_collation(self, lineup: SampleLineup, deadline: Deadline) -> None:
+        """For a batch that is not finite, though no sample is to blame."""
+        if not any(samples.nonfinite_values(lineup.sample(slot)) for slot in range(lineup.size)):
+            maker, where = _find_later_maker(lineup, lineup.keys_without(()) or (), deadline)
+            if maker is not None:
+                self._loading(f"every sample is finite until {maker} in {where}", maker, _FIX_THE_PIPELINE)
+            else:
+                self.was_chance(is_input=True)
+
+    def _loading(self, text: str, maker: Maker | None = None, advice: str | None = None) -> None:
+        if _LOADING in self.facts:
+            return
+        self.facts[_LOADING] = [(_LOADING, text)]
+        self.changes |= {"advice": advice} if advice else {}
+        if maker is not None and maker.line is not None:
+            self.facts[_LOADING] += [*findings.source_line("Where", maker.line), ("Inputs", maker.inputs)]
+            self.changes |= {"op": maker.op, "file": maker.line[0], "line": maker.line[1]}
+
+
+def _find_later_maker(lineup: SampleLineup, keys: Sequence[Any], deadline: Deadline) -> tuple[Maker | None, str]:
+    if samples.nonfinite_values(lineup.collate(keys)):
+        return find_maker(partial(lineup.collate, keys), None, deadline), "the collate function"
+    maker = find_maker(partial(lineup.build, keys), None, deadline)
+    is_cast = maker is not None and maker.line is None and maker.op == "_to_copy"
+    return (None, "its cast to the Trainer's precision") if is_cast else (maker, "a batch transfer hook")

@@ -1,0 +1,72 @@
+"""Explains a finite gradient that would wreck the run, and tells an outlier in the data from wrecked weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.finding import Finding
+from lightning_nanguard.core.records import Cause, with_facts
+from lightning_nanguard.core.trouble import Outlier
+from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
+from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode, Vote
+from lightning_nanguard.diagnosis.samples.inquiry import Charge
+from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.ranks import Ranks
+
+_FIX = (
+    "Look in this batch for a value in the wrong unit, or for a placeholder such as 1e30 that marks a missing one."
+    " Fix or drop that sample, or clip gradients (`gradient_clip_val`)."
+)
+
+
+def _fails(charge: Charge, kept: MicroBatch, vote: Vote | None = None, batch: object = None) -> bool:
+    change = replace(charge.usual, batch=batch)
+    return charge.replayer.run(kept, ReplayMode(charge.deadline, vote), change).failure is not None
+
+
+def weights_are_sound(charge: Charge, healthy: Sequence[MicroBatch], ranks: Ranks, console: Console) -> bool | None:
+    """Whether the latest healthy batch still gives an ordinary gradient on every rank. `None` if that is unknown."""
+    if not all(ranks.gather(bool(healthy))):
+        return None
+    answers = ask_every_rank(ranks, console, lambda vote: Answer(not _fails(charge, healthy[-1], vote)), is_enough=all)
+    values = [answer.value for answer in answers]
+    return None if None in values else all(values)
+
+
+def describe(outlier: Outlier, are_sound: bool | None) -> Cause:
+    norm = wording.number(outlier.norm)
+    harm = f"would overflow the state of `{outlier.overflows}`" if outlier.overflows else "is far above the usual"
+    usual = "" if outlier.usual is None else f", where the latest steps had about {wording.number(outlier.usual)}"
+    finding = Finding(f"the gradient is finite, but it {harm}.").adding(
+        ("Gradient", f"a norm of {norm}{usual}"),
+        ("Weights", "sound: in a replay, a batch that was healthy gives an ordinary gradient" if are_sound else None),
+    )
+    return Cause(phase="outlier", advice=_FIX, _finding=finding)
+
+
+def locate(
+    cause: Cause, charge: Charge, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console
+) -> tuple[Cause, int | None]:
+    """Add the rank and the rows to `cause`. Also return which micro-batch has them. All ranks call this together."""
+
+    def search(vote: Vote | None) -> Answer[tuple[Cause, int]]:
+        for place, kept in enumerate(micro_batches if vote is None else ()):
+            if not kept.why_not_replayable() and _fails(charge, kept):
+                found = with_facts(replace(cause, rank=ranks.rank), ("Rank", str(ranks.rank) * (ranks.size > 1)))
+                return Answer((_with_rows(found, charge, kept), place))
+        return Answer()
+
+    answers = ask_every_rank(ranks, console, search)
+    return next((answer.value for answer in answers if answer.value), (cause, None))
+
+
+def _with_rows(cause: Cause, charge: Charge, kept: MicroBatch) -> Cause:
+    if (batch := batch_with_rows(kept)) is None:
+        return cause
+    guess = tuple(sorted(batches.outstanding_rows(batch)))
+    rows = RowSearch(batch, [(False, guess)] if guess else [], cured="the gradient is ordinary")
+    rows.run(lambda changed: _fails(charge, kept, batch=changed))
+    return with_facts(replace(cause, rows=rows.rows), ("Rows", str(rows)))

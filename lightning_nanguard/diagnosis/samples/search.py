@@ -1,0 +1,110 @@
+"""Tests guilt by experiment: the batch passes without the suspects, and each of them fails among good samples."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.samples.lineups import Lineup, SampleLineup
+from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+_OTHER_DRAWS = 5
+"""Where chance has a part, a suspect has to fail with this many other random draws too."""
+_GUESSES_TRIED = 3
+
+
+class _NotesChance(ReplayMode):
+    drew = False
+
+    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        self.drew |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        return op(*args, **kwargs)
+
+
+class SampleSearch:
+    """`usual` is the kind of replay in which the batch fails."""
+
+    def __init__(
+        self, lineup: Lineup, replayer: Replayer, kept: MicroBatch, usual: Variation, deadline: Deadline
+    ) -> None:
+        self._lineup, self._replayer, self._usual, self._deadline = lineup, replayer, usual, deadline
+        self._kept = replace(kept, obstacle="", versions=[])
+        self._step_is_random = False
+        self.fails_again = True
+        """Whether the same samples fail when they are fetched again."""
+
+    def fails(self, batch: Any, size: int | None = None, seed: int | None = None) -> bool:
+        change, mode = replace(self._usual, batch=batch, seed=seed), _NotesChance(self._deadline)
+        if change.max_grad_norm is not None and size:  # The mean of fewer samples is noisier.
+            change = replace(change, max_grad_norm=change.max_grad_norm * math.sqrt(self._lineup.size / size))
+        failure = self._replayer.run(self._kept, mode, change).failure
+        self._step_is_random |= mode.drew
+        return failure is not None
+
+    def run(self, guesses: Iterable[Sequence[int]], convicts: Callable[[int, Sequence[int]], bool]) -> list[int]:
+        """The guilty slots. `convicts` gets a slot and all the suspects, and will usually call `is_guilty`."""
+        tried: list[Sequence[int]] = []
+        for suspects in guesses:
+            if not suspects or suspects in tried:
+                continue
+            tried.append(suspects)
+            if self._passes_without(suspects) and (guilty := [slot for slot in suspects if convicts(slot, suspects)]):
+                return guilty
+            if len(tried) == _GUESSES_TRIED:
+                break
+        self.fails_again = self.fails(self._lineup.without(()))
+        suspects = self._halve() if self.fails_again else []
+        if not suspects or suspects in tried or not self._passes_without(suspects):
+            return []
+        return [slot for slot in suspects if convicts(slot, suspects)]
+
+    def _passes_without(self, suspects: Sequence[int]) -> bool:
+        batch = self._lineup.without(suspects)
+        return batch is not None and not self.fails(batch)
+
+    def is_guilty(self, slot: int, suspects: Sequence[int], by_any_draw: bool = True) -> bool:
+        """Put one suspect back into the batch that passes without them."""
+        if not self.fails(self._lineup.without([other for other in suspects if other != slot])):
+            return False
+        good = [other for other in range(self._lineup.size) if other not in suspects]
+        seen = samples.checksum(self._lineup.around([slot], good)[0]) if by_any_draw else None
+        for seed in range(_OTHER_DRAWS if by_any_draw else 0):
+            self._lineup.fetch_anew(slot)
+            if not self._fails_around([slot], good, seed, unless_same_as=seen):
+                return False
+        return True
+
+    def _fails_around(
+        self, slots: Sequence[int], good: Sequence[int], seed: int | None = None, unless_same_as: int | None = None
+    ) -> bool:
+        try:
+            batch, size = self._lineup.around(slots, good)
+            is_same = unless_same_as is not None and not self._step_is_random
+            return (is_same and samples.checksum(batch) == unless_same_as) or self.fails(batch, size, seed)
+        except Exception:
+            if not (isinstance(self._lineup, SampleLineup) and self._lineup.keep_size()):
+                raise
+        return self._fails_around(slots, good, seed)
+
+    def _halve(self) -> list[int]:
+        """The slots that fail among good samples. None, if those are more than half, as with wrecked weights."""
+        size, depth = self._lineup.size, self._lineup.size.bit_length()
+        waiting, good, suspects = [range(size // 2, size), range(size // 2)], list[int](), list[int]()
+        while waiting:
+            if not (group := waiting.pop()):
+                continue
+            if not self._fails_around(group, good):
+                good += group
+            elif len(group) == 1:
+                suspects.append(group[0])
+            else:
+                waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+            if len(suspects) > max(1, size // 2) or (len(suspects) > depth and not good):
+                return []
+        return suspects

@@ -1,0 +1,75 @@
+"""Adds the guilty samples to their incident, and keeps `bad_samples.jsonl` up to date."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.formats import bad_samples
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Incident
+from lightning_nanguard.core.samples import BadSample
+from lightning_nanguard.runtime.loop import Loop
+
+_SHOWN = 3
+_LEAST_LOST = 3
+_NOTABLE_SHARE = 0.01
+_SECONDS_BETWEEN_WRITES = 10
+
+
+class SampleList:
+    def __init__(self, loop: Loop, history: RunHistory, dirpath: str) -> None:
+        self._ranks, self._console, self._history, self._dirpath = loop.ranks, loop.console, history, dirpath
+        self._saved_changes, self._saved_at = 0, -math.inf
+
+    def add(self, incident: Incident, samples: Sequence[BadSample]) -> None:
+        """`samples` are those of one fault, in which one may come up twice."""
+        blame = incident._blame
+        blame.faults += bool(samples)
+        for sample in {(each.loader, each.key): each for each in samples}.values():
+            kept = self._history.bad_samples.add(replace(sample, count=1, incidents=[]))
+            if incident._id in kept.incidents:
+                continue
+            kept.incidents.append(incident._id)
+            blame.samples += 1
+            if len(blame.shown) < _SHOWN:
+                blame.shown.append(str(kept))
+            if (
+                kept.index is not None
+                and len(incident.samples) < MAX_SAMPLES_LISTED
+                and kept.index not in incident.samples
+            ):
+                incident.samples += (kept.index,)
+        if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_WRITES:
+            self.save()
+
+    def save(self) -> None:
+        samples = self._history.bad_samples
+        if self._ranks.rank == 0 and samples.changes != self._saved_changes:
+            with self._console.attempt(f"write to {self._dirpath}"):
+                bad_samples.write(self._dirpath, samples)
+            self._saved_changes, self._saved_at = samples.changes, time.monotonic()
+
+
+def describe_totals(history: RunHistory) -> str:
+    """To follow the run's other totals."""
+    if not (replaced := history.replaced_samples):
+        return suggest_replacing(history)
+    share = replaced / max(history.samples, replaced)
+    return f" Good samples stood in for {replaced:,} of the {history.samples:,} that were drawn ({share:.1%})."
+
+
+def suggest_replacing(history: RunHistory) -> str:
+    """A sentence for a run that has lost many steps to few samples, or else nothing."""
+    skips = (incident for incident in history.incidents if incident.stage == "train" and incident.action != "warn")
+    lost = min(sum(incident._blame.faults for incident in skips), history.skipped_steps)
+    bad = [sample for sample in history.bad_samples if sample.stage == "train" and sample.is_fatal]
+    are_many = lost >= _LEAST_LOST and lost > _NOTABLE_SHARE * history.steps
+    are_few = sum(sample.count for sample in bad) * history.steps <= lost * history.samples / 2
+    if not (are_many and are_few) or history.is_replacing:
+        return ""
+    return (
+        f" {wording.count(len(bad), 'bad sample')} cost {lost:,} whole steps; they are listed in {bad_samples.FILE}."
+        ' `on_bad_samples="replace"` would keep the rest of each batch.'
+    )

@@ -1,0 +1,117 @@
+"""Joins the stages once there is trouble."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import replace
+
+from lightning_nanguard.core import files
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.records import Diagnosis, Outcome, TrainingHaltedError, with_facts
+from lightning_nanguard.core.restore_points import RestorePoint, Trial
+from lightning_nanguard.core.trouble import Reading, Trouble, Verdict
+from lightning_nanguard.diagnosis.diagnoser import Diagnoser
+from lightning_nanguard.measure.trouble_finder import TroubleFinder
+from lightning_nanguard.monitor import StepMonitor
+from lightning_nanguard.recovery.actions import Recovery, describe_skip
+from lightning_nanguard.reporting.incidents import Incidents
+from lightning_nanguard.runtime.loop import Checkpoints, Loop
+
+
+class Responder:
+    """All ranks call each method together, but for `report_and_let_go`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        checkpoints: Checkpoints,
+        history: RunHistory,
+        policy: Policy,
+        monitor: StepMonitor,
+        find: TroubleFinder,
+        diagnoser: Diagnoser,
+        recovery: Recovery,
+        incidents: Incidents,
+        dirpath: str,
+    ) -> None:
+        self._loop, self._checkpoints, self._history, self._policy = loop, checkpoints, history, policy
+        self._monitor, self._find, self._diagnoser = monitor, find, diagnoser
+        self._recovery, self._incidents, self._dirpath = recovery, incidents, dirpath
+        self.holds_wrecked_weights = False
+
+    def respond(self, trouble: Trouble, diagnosis: Diagnosis | None = None) -> None:
+        """Decide, explain, act and report."""
+        with self._loop.signals.held():
+            if trouble.reading is None or trouble.reading.verdict <= Verdict.HEALTHY:
+                self._diagnoser.start_clock()
+            if not trouble.is_harmless:
+                self._monitor.note_state(trouble.state)
+            if (decision := self._policy.decide(trouble, self._recovery.snapshots.points, self._try_weights)) is None:
+                return
+            if decision.is_aftermath:
+                diagnosis = self._diagnoser.repeat_last(self._monitor.step.micro_batches)
+            elif diagnosis is None or decision.is_drastic:
+                saved = diagnosis.reproduction if diagnosis else None
+                diagnosis = self._diagnoser.explain(
+                    trouble, self._monitor.step.micro_batches, afresh=decision.is_drastic
+                )
+                diagnosis = replace(diagnosis, reproduction=diagnosis.reproduction or saved)
+            outcome = self._recovery.act(decision, trouble, self._describe_skip(diagnosis, trouble))
+            if outcome.action == "rollback":
+                self._diagnoser.forget_updates()
+                self.publish_rollbacks()
+            incident = self._incidents.report(diagnosis, trouble, outcome, self._monitor.step_number)
+            if outcome.action == "halt":
+                checkpoint = self._halt_checkpoint(outcome, decision.wrecked)
+                raise TrainingHaltedError(incident, checkpoint) from self._monitor.step.error
+
+    def report_and_let_go(self, error: Exception, why: str) -> None:
+        """Put the report on a tied exception that is about to be raised. The other ranks are elsewhere."""
+        ranks, step = self._loop.ranks, self._monitor.step
+        rank, is_one_of_several = ranks.rank, ranks.size > 1
+        squares = [0.0] * len(self._monitor.meter.weights)
+        reading = Reading(Verdict.FAULT, math.nan, None, math.nan, squares, has_gradients=False, raised=True)
+        reading.micro_batch = self._loop.total_batch_idx
+        with self._loop.console.attempt("report an exception", ""), self._loop.signals.held(), ranks.alone():
+            self._monitor.count(reading, skipped=False)
+            diagnosis = self._diagnoser.explain(trouble := self.trouble_after(reading), step.micro_batches, True)
+            if is_one_of_several:
+                diagnosis = replace(
+                    diagnosis, cause=with_facts(replace(diagnosis.cause, rank=rank), ("Rank", str(rank)))
+                )
+            outcome = Outcome("warn", f"Raised the exception, since {why}.", is_notable=True)
+            error.add_note(str(self._incidents.report(diagnosis, trouble, outcome, self._monitor.step_number)))
+            self._monitor.log(reading)
+
+    def trouble_after(self, reading: Reading) -> Trouble:
+        is_first = self._recovery.snapshots.points.updates == 0 and not self._history.rollbacks
+        return replace(
+            self._find.after(reading, self._monitor.step.micro_batches, is_first), spike=self._policy.spike()
+        )
+
+    def _try_weights(self, point: RestorePoint | None) -> Trial | None:
+        return self._diagnoser.try_weights(
+            nullcontext() if point is None else self._recovery.snapshots.swapped_in(point)
+        )
+
+    def _describe_skip(self, diagnosis: Diagnosis, trouble: Trouble) -> str:
+        leaves_no_trace = diagnosis.skip_undoes_all and self._loop.automatic
+        return describe_skip(trouble.reading, bool(self._monitor.step.updates), leaves_no_trace)
+
+    def publish_rollbacks(self) -> None:
+        """A sweep should not credit a learning rate that never ran."""
+        if (history := self._history).rollbacks:
+            self._loop.logged.publish(
+                {
+                    "rollbacks": history.rollbacks,
+                    "lr_factor": self._policy.lr_factor,
+                    "min_lr_factor": history.min_lr_factor,
+                }
+            )
+
+    def _halt_checkpoint(self, outcome: Outcome, wrecked: bool) -> str | None:
+        if not outcome.worth_saving:
+            self.holds_wrecked_weights = True
+            return self._checkpoints.last_resumable(wrecked)
+        name = f"halt-step={self._loop.position.global_step}-{self._monitor.fit_id[:6]}.ckpt"
+        return self._checkpoints.write_halt(files.join(self._dirpath, name))
