@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 VOCABULARY = 128
 Batch = dict[str, Tensor]
@@ -72,7 +72,7 @@ class CharModel(pl.LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss: Tensor = self(batch)
-        self.log("loss", loss, prog_bar=True)
+        self.log("loss", loss, prog_bar=True, batch_size=len(batch["text"]))
         return loss
 
     def lr_factor(self, step: int) -> float:
@@ -85,13 +85,36 @@ class CharModel(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+def _text(held_out: bool) -> Tensor:
+    names = [name for index, name in enumerate(sorted(topics)) if (index % 10 == 0) == held_out]
+    text = " ".join(" ".join(topics[name] for name in names).split())
+    return torch.tensor(list(text.encode("ascii", "replace")))
+
+
+class Documents(Dataset[dict[str, Any]]):
+    """Passages of the manual. Those in `empty` are all padding."""
+
+    def __init__(self, count: int, seed: int, context: int = 32) -> None:
+        self.codes, self.context = _text(held_out=False), context
+        self.starts = torch.randint(len(self.codes) - context, (count,), generator=torch.Generator().manual_seed(seed))
+        self.empty: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        text, mask = self.codes[self.starts[index] :][: self.context + 1], torch.ones(self.context)
+        return {"text": text, "mask": mask * (index not in self.empty), "file": f"manual/{index:05d}.txt"}
+
+    def shuffled(self, batch_size: int, seed: int) -> DataLoader[dict[str, Any]]:
+        return DataLoader(self, batch_size, sampler=RandomSampler(self, generator=torch.Generator().manual_seed(seed)))
+
+
 def text_batches(
     count: int, seed: int, *, context: int = 32, held_out: bool = False, empty_at: Collection[int] = ()
 ) -> DataLoader[Batch]:
     """Batches of eight passages. In those at `empty_at`, one passage is all padding, as an empty document would be."""
-    names = [name for index, name in enumerate(sorted(topics)) if (index % 10 == 0) == held_out]
-    text = " ".join(" ".join(topics[name] for name in names).split())
-    codes = torch.tensor(list(text.encode("ascii", "replace")))
+    codes = _text(held_out)
     starts = torch.randint(len(codes) - context, (count, 8, 1), generator=torch.Generator().manual_seed(seed))
     batches = [{"text": codes[start + torch.arange(context + 1)], "mask": torch.ones(8, context)} for start in starts]
     for index in empty_at:

@@ -11,9 +11,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
-from lightning_nanguard.demo.model import CharModel, held_out_loss, text_batches
+from lightning_nanguard.demo.model import CharModel, Documents, held_out_loss
 
 LOG_FOLDER = "nanguard_demo"
+BATCH_SIZE = 8
 
 
 def fp16_on_cpu() -> MixedPrecision:
@@ -22,10 +23,13 @@ def fp16_on_cpu() -> MixedPrecision:
 
 
 def run(steps: int) -> None:
-    bad_batch, wreck = steps // 4, steps * 6 // 11
+    documents, wreck = Documents(steps * BATCH_SIZE, seed=0), steps * 6 // 11
+    order = list(documents.shuffled(BATCH_SIZE, seed=0).sampler)
+    documents.empty.add(empty := order[steps // 4 * BATCH_SIZE + 5])  # It comes up a quarter of the way in.
     print(
         f"Training a character-level transformer on Python's manual for {steps} steps, in fp16 AMP on the CPU.\n"
-        f"Staged: an empty document in batch {bad_batch}, and one update with a huge learning rate near step {wreck}.\n"
+        f"Staged: document {empty} of {len(documents)}, which are shuffled, is empty, and one update near step {wreck}"
+        " has a huge learning rate.\n"
     )
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", category=FutureWarning)
@@ -43,7 +47,7 @@ def run(steps: int) -> None:
         enable_checkpointing=False,
         enable_model_summary=False,
     )
-    trainer.fit(model, text_batches(steps, seed=0, empty_at=[bad_batch]))
+    trainer.fit(model, documents.shuffled(BATCH_SIZE, seed=0))
     print(
         f"\nThe held-out loss went from {before:.2f} to {held_out_loss(model):.2f}.\n"
         f"Read the incidents again:  nanguard report {shlex.quote(str(trainer.log_dir))}\n"
