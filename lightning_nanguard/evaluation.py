@@ -19,6 +19,7 @@ from lightning_nanguard.diagnosis.evaluation import EvaluationDiagnoser
 from lightning_nanguard.reporting.incidents import Incidents
 from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime import results
+from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch, Recorder
 
@@ -60,11 +61,11 @@ class EvaluationGuard:
         self._spoiled_metrics: set[str] = set()
         self._faults = 0
 
-    def record(self, position: Position, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def record(self, position: Position, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the arguments of a step for a replay, and return those to call it with."""
         self._recorder.end_step(self._kept, usual=False)
         self._kept.clear()
-        return self._recorder.record(self._kept, position, arguments)
+        return self._recorder.record(self._kept, position, arguments, source)
 
     def check(self, output: Any, logged: Mapping[str, Tensor], loader: int | None) -> None:
         """`loader` is the index of the batch's loader, if there are several."""
@@ -74,17 +75,23 @@ class EvaluationGuard:
             if bad := [name for name in found if name not in self._spoiled_metrics]:
                 self._spoiled_metrics.update(filter(results.is_metric_state, bad))  # They stay NaN from here on.
                 cause = self._diagnoser.explain(bad, self._recorder.nonfinite_fields([kept]), kept)
-                self._waiting.append(self._diagnosis(cause, kept.position, loader))
+                self._waiting.append(self._with_samples(cause, kept, loader))
                 if self._loop.ranks.size == 1:
                     self._report_waiting()
+            elif kept.source is not None and not found:
+                kept.source.mark_good(self._stage)
 
     def note_error(self, error: Exception, loader: int | None) -> None:
         """Put the report on an exception that a non-finite value caused. The other ranks are elsewhere."""
         (kept,) = self._kept
         if (cause := self._diagnoser.explain_error(error, kept)) is not None:
             with self._loop.console.attempt("report an exception", ""), self._loop.ranks.alone():
-                error.add_note(str(self._report(self._diagnosis(cause, kept.position, loader), _RAISED)))
+                error.add_note(str(self._report(self._with_samples(cause, kept, loader), _RAISED)))
                 self._write("failed")
+
+    def _with_samples(self, cause: Cause, kept: MicroBatch, loader: int | None) -> Diagnosis:
+        diagnosis = self._diagnosis(cause, kept.position, loader)
+        return self._diagnoser.add_samples(diagnosis, self._recorder.nonfinite_fields([kept]), kept)
 
     def _diagnosis(self, cause: Cause, position: Position, loader: int | None) -> Diagnosis:
         which = None if loader is None else f"dataloader_idx {loader}"

@@ -72,10 +72,12 @@ class Trend:
 
     def is_ordinary(self, value: float) -> bool:
         """Whether a value is above 0 and within ten times the upper quartile of the latest ones."""
-        if not self.has_history:
-            return False
+        return (usual := self.upper_quartile()) is not None and 0 < value <= _ORDINARY_FACTOR * usual
+
+    def upper_quartile(self) -> float | None:
+        """Of the latest values."""
         recent = [value for _, value in itertools.islice(reversed(self._history), _RECENT)]
-        return 0 < value <= _ORDINARY_FACTOR * statistics.quantiles(recent, n=4, method="inclusive")[-1]
+        return statistics.quantiles(recent, n=4, method="inclusive")[-1] if self.has_history else None
 
     def spike(self) -> Spike | None:
         """The values since the series left its usual level, if it rose by orders of magnitude."""

@@ -7,12 +7,15 @@ from dataclasses import replace
 
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.records import Cause, is_same
+from lightning_nanguard.core.records import Cause, Diagnosis, is_same
 from lightning_nanguard.diagnosis import differences, findings
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repeats import Repeats
+from lightning_nanguard.diagnosis.replay.errors import Signature
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
+from lightning_nanguard.diagnosis.samples.finder import SampleFinder
+from lightning_nanguard.diagnosis.samples.inquiry import Charge
 from lightning_nanguard.diagnosis.trace.errors import tie
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -23,6 +26,8 @@ class EvaluationDiagnoser:
         self._config, self._loop, self._runner = config, loop, runner
         self._causes = [incident.cause for incident in history.incidents if incident.stage == runner.stage]
         self._repeats = Repeats(self._find)
+        self._samples = SampleFinder(config, history, loop.console, runner.stage)
+        self._errors: set[Signature] = set()
 
     def _find(self, cause: Cause) -> Cause | None:
         return next((known for known in self._causes if is_same(known, cause)), None)
@@ -41,11 +46,19 @@ class EvaluationDiagnoser:
             self._repeats.note(symptom, cause)
         return cause
 
+    def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
+        charge = Charge(
+            replayer=Replayer(self._runner, 1, errors=self._errors), deadline=self._deadline(), fields=fields
+        )
+        with self._loop.signals.held():
+            return self._samples.find(diagnosis, charge, [micro_batch])
+
     def explain_error(self, error: Exception, micro_batch: MicroBatch) -> Cause | None:
         """`None` unless a non-finite value caused it."""
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
-                if tie(replayer := Replayer(self._runner, 1), micro_batch, error, self._deadline()) is not None:
+                replayer = Replayer(self._runner, 1, errors=self._errors)
+                if tie(replayer, micro_batch, error, self._deadline()) is not None:
                     return self._replay("a non-finite value made the step raise", (), replayer, micro_batch)
         return None
 

@@ -59,7 +59,7 @@ class Errors:
             guard.catch(error, ends_step=self._is_alone and not self._module.automatic_optimization)
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
             return tie
-        guard.report_and_let_go(error, why)
+        guard.responder.report_and_let_go(error, why)
         return None
 
     @torch.compiler.disable

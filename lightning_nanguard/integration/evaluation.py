@@ -15,6 +15,7 @@ from lightning_nanguard.evaluation import EvaluationGuard, Reports
 from lightning_nanguard.integration import patches
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.errors import is_control_flow
+from lightning_nanguard.integration.loaders import LoaderTracker, source_of
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patches import Wrapper, around_compiled_code
 from lightning_nanguard.integration.runner import STEP_METHODS, LightningEvaluationRunner
@@ -32,8 +33,10 @@ class GuardedEvaluation:
         history: RunHistory,
         notify: Callable[[Incident], None],
         fit: GuardedFit | None,
+        loaders: LoaderTracker | None,
     ) -> None:
         self._trainer, self._loop = trainer, LightningLoop(trainer) if fit is None else fit.loop
+        self._loaders = loaders
         self._status = "finished" if fit is None else "running"
         runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
         reports = Reports.outside_fit(config, self._loop, history, notify) if fit is None else fit.reports
@@ -53,7 +56,7 @@ class GuardedEvaluation:
         self._logged = {}
         position = self._loop.position._replace(batch_idx=self._batch_idx)
         loader = self._loader if self._loader or len(arguments) > 2 else None
-        arguments = self._guard.record(position, arguments)
+        arguments = self._guard.record(position, arguments, source_of(self._loaders, arguments))
         try:
             output = original(*arguments)
         except Exception as error:

@@ -9,6 +9,7 @@ from lightning_nanguard.core.formats import events, incidents
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import ACTIONS, Action, Diagnosis, Incident, Outcome, finding_of
 from lightning_nanguard.core.trouble import Trouble
+from lightning_nanguard.reporting.samples import SampleList
 from lightning_nanguard.reporting.timeline import Timeline
 from lightning_nanguard.runtime.loop import Loop
 
@@ -30,12 +31,14 @@ class Incidents:
         self._history, self._dirpath, self._timeline, self._notify = history, dirpath, timeline, notify
         self._unsaved: dict[str, Incident] = {}
         self._opened = 0
+        self.samples = SampleList(loop, history, dirpath)
 
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
         action = outcome.action
         if (incident := self._history.find(diagnosis.cause, diagnosis.stage)) is not None:
             incident.count += trouble.reading is not None or trouble.state is not None
+            self.samples.add(incident, diagnosis.samples)
             is_news = self._repeat(incident, outcome, step)
         else:
             is_news, name = True, self._ranks.broadcast(uuid.uuid4().hex[:6])
@@ -49,6 +52,7 @@ class Incidents:
                 _id=name,
                 _step=step,
             )
+            self.samples.add(incident, diagnosis.samples)
             self._open(incident, diagnosis.reproduction)
         if is_news:
             with self._console.attempt("run `on_incident`"):
@@ -134,3 +138,4 @@ class Incidents:
                 with self._console.attempt(f"write to {self._dirpath}"):
                     incidents.write(incident.path, incident)
         self._unsaved.clear()
+        self.samples.save()

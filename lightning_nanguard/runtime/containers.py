@@ -6,6 +6,7 @@ Containers are read and filled through their built-in base class, since their ow
 import copy
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -26,7 +27,19 @@ class Opaque:
     """What derives from this is not looked into."""
 
 
-_OPAQUE = (Opaque, Tensor, nn.Module, Dataset, Iterator, np.ndarray, np.generic, type, ModuleType, FunctionType)
+_OPAQUE = (
+    Opaque,
+    Tensor,
+    nn.Module,
+    Dataset,
+    Iterator,
+    np.ndarray,
+    np.generic,
+    type,
+    ModuleType,
+    FunctionType,
+    PurePath,
+)
 
 
 class Attribute(str):

@@ -125,7 +125,8 @@ def test_random_draws_replay_exactly_and_are_not_used_up(source):
         guarded(model, make_batches(6, {3: "forward"}), guard={"diagnose": diagnose})
         runs.append(draws)
     assert len(runs[1]) > len(runs[0])
-    assert list(dict.fromkeys(runs[1])) == runs[0]
+    assert runs[1][4] == runs[0][3]  # Only the test of a sample's guilt makes other draws.
+    assert runs[1][:4] + runs[1][-2:] == runs[0]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

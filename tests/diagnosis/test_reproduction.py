@@ -74,7 +74,7 @@ def test_any_batch_is_stored_without_pickle(name):
     model = Unpacking()
     model.container = CONTAINERS[name][0]
     (original,) = guarded(model, make_batches(2, {1: "input"})).incidents
-    assert replay(original.path, Unpacking()).evidence == original.cause.evidence
+    assert original.cause.evidence.startswith(replay(original.path, Unpacking()).evidence)  # Only a run has a dataset.
 
 
 def test_a_batch_of_the_users_own_class():

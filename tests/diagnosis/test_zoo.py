@@ -83,7 +83,7 @@ def test_a_failure_is_survived_and_explained(name):
         assert source.endswith("# culprit")
         assert source.strip() in str(incident)
         assert any(op in cause.op for op in truth["ops"])
-    assert len(str(incident).splitlines()) <= 24
+    assert len(str(incident).splitlines()) <= 26
 
 
 @pytest.mark.parametrize(

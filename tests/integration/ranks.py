@@ -32,7 +32,7 @@ from tests.helpers import (
     training_state,
     without,
 )
-from tests.integration import rank_errors, rank_harm
+from tests.integration import rank_errors, rank_harm, rank_samples
 from tests.integration.rank_setup import Gathering, Rank, Syncing, unguarded
 
 
@@ -77,7 +77,7 @@ def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
     ], "\n".join(map(str, guard.incidents))
     assert guard.incidents[1].cause.module == "gate"
     rank.assert_all_agree((guard.stats, [str(incident) for incident in guard.incidents]))
-    assert len(list(Path(guard.incidents[0].path).parent.iterdir())) == 3
+    assert len(list(Path(guard.incidents[0].path).parent.glob("incident-*"))) == 3
     return guard
 
 
@@ -240,6 +240,7 @@ EVERYWHERE = [
     one_small_all_reduce_a_step,
     *rank_harm.EVERYWHERE,
     *rank_errors.EVERYWHERE,
+    *rank_samples.EVERYWHERE,
 ]
 SCENARIOS = {
     "ddp": [
@@ -249,6 +250,7 @@ SCENARIOS = {
         ddp_with_manual_optimization,
         *rank_harm.UNDER_DDP,
         *rank_errors.UNDER_DDP,
+        *rank_samples.UNDER_DDP,
     ],
     "fsdp": EVERYWHERE,
     "fsdp2": EVERYWHERE,

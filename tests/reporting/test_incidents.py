@@ -91,7 +91,7 @@ def test_a_disk_that_fills_up_keeps_what_it_had_and_the_halt_names_the_last_chec
     with pytest.raises(TrainingHaltedError) as raised:
         fit(Model(), made, guard, fill, saver)
     assert raised.value.checkpoint_path == saver.best_model_path
-    assert files_under("out") == ["incident.json", "report.md", "reproduction.pt"]
+    assert files_under("out") == ["bad_samples.jsonl", "incident.json", "report.md", "reproduction.pt"]
     assert incidents.read(guard.incidents[0].path).count == 1
 
 
@@ -155,7 +155,7 @@ def test_only_the_first_ten_and_the_latest_ninety_incidents_are_kept():
 
     guard = guarded(EverNew(), make_batches(2, {1: "forward"}) * 120, guard={"max_fault_rate": 1, "dirpath": "out"})
     assert [incident.total_batch_idx for incident in guard.incidents] == [*range(1, 20, 2), *range(61, 240, 2)]
-    assert sorted(map(str, Path("out").iterdir())) == [incident.path for incident in guard.incidents]
+    assert sorted(map(str, Path("out").glob("incident-*"))) == [incident.path for incident in guard.incidents]
 
 
 def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
@@ -166,8 +166,15 @@ def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
 
     monkeypatch.setattr(timeline, "_FLUSH_SECONDS", 0)  # Or what waits to be written would depend on the clock.
     objects, guard = [], NanGuardCallback(dirpath="out")
-    made = make_batches(30, {7: "input", 15: "forward", 25: "backward"}) * 205
-    fit(Model(), made, guard, LambdaCallback(on_train_batch_end=measure), logger=TensorBoardLogger("logs"))
+    made = make_batches(30, {7: "input", 15: "forward", 25: "backward"})
+    fit(
+        Model(),
+        made,
+        guard,
+        LambdaCallback(on_train_batch_end=measure),
+        logger=TensorBoardLogger("logs"),
+        max_epochs=205,
+    )
     assert guard.stats.faults == 3 * 205
-    assert len(list(Path("out").iterdir())) == 3
+    assert len(list(Path("out").glob("incident-*"))) == 3
     assert objects[1] - objects[0] < (6144 - 2048) / 10

@@ -1,5 +1,6 @@
 """Runs one micro-batch's forward and backward pass again, and says what came out non-finite."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Variation:
     fp32_modules: Sequence[str] = ()
     seed: int | None = None
     forward_only: bool = False
+    max_grad_norm: float | None = None
+    """A finite gradient above this fails too."""
     clean_attributes: bool = False
     """Zero the NaNs that modules hold."""
     until_error: bool = False
@@ -163,6 +166,7 @@ class _BackwardPasses:
         self._runner, self._factor, self._mode = replayer.runner, replayer.loss_factor, mode
         self._weights = self._runner.state.weights()
         self._forward_only, self._until_error = change.forward_only and self._runner.automatic, change.until_error
+        self._max_grad_norm = change.max_grad_norm
         self._runs_hooks = bool(replayer.errors)  # Some people check for NaN in one.
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
@@ -208,6 +212,9 @@ class _BackwardPasses:
         self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
         if self._measures_gradients:
             self.gradient_norms += [_gradient_norm(weight) / self._factor for weight in weights.values()]
+        if self._max_grad_norm is not None and self.failure is None:
+            norm = math.hypot(*map(_gradient_norm, weights.values()))
+            self.failure = Failure("gradient") if norm > self._max_grad_norm else None
         if self._runs_hooks:
             self._runner.after_backward()
 

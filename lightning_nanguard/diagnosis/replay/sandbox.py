@@ -160,7 +160,7 @@ def storage_of(tensor: Tensor) -> int | None:
 @contextmanager
 def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
     """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
-    model = training.model
+    model, weights = training.model, training.weights()  # That reshards, which must come before the copies below.
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
         stack.callback(rngs.set, rngs.get())
@@ -170,7 +170,7 @@ def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
         stack.callback(buffers.restore)
         module_contents = ModuleContents(model)
         stack.callback(module_contents.restore)
-        for weight in training.weights().values():
+        for weight in weights.values():
             stack.callback(_put_back, weight, weight.grad, weight.requires_grad)
             weight.grad = None
         for group in (group for optimizer in training.optimizers for group in optimizer.param_groups):
