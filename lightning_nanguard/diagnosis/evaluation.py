@@ -11,11 +11,10 @@ from lightning_nanguard.core.records import Cause, Diagnosis, is_same
 from lightning_nanguard.diagnosis import differences, findings
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repeats import Repeats
-from lightning_nanguard.diagnosis.replay.errors import Signature
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
-from lightning_nanguard.diagnosis.samples.inquiry import Charge
+from lightning_nanguard.diagnosis.samples.guilt import Fault
 from lightning_nanguard.diagnosis.trace.errors import tie
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -27,7 +26,7 @@ class EvaluationDiagnoser:
         self._causes = [incident.cause for incident in history.incidents if incident.stage == runner.stage]
         self._repeats = Repeats(self._find)
         self._samples = SampleFinder(config, history, loop.console, runner.stage)
-        self._errors: set[Signature] = set()
+        self._replayer = Replayer(runner, 1)
 
     def _find(self, cause: Cause) -> Cause | None:
         return next((known for known in self._causes if is_same(known, cause)), None)
@@ -40,30 +39,31 @@ class EvaluationDiagnoser:
         symptom = (tuple(bad), tuple(fields))
         if (cause := self._repeats.presume(symptom)) is None:
             with self._loop.signals.held():
-                cause = self._replay(f"{bad[0]} is not finite", fields, Replayer(self._runner, 1), micro_batch)
+                cause = self._replay(f"{bad[0]} is not finite", fields, micro_batch)
             if self._find(cause) is None:
                 self._causes.append(cause)
             self._repeats.note(symptom, cause)
         return cause
 
     def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
-        charge = Charge(
-            replayer=Replayer(self._runner, 1, errors=self._errors), deadline=self._deadline(), fields=fields
-        )
+        fault = Fault(replayer=self._replayer, deadline=self._deadline(), fields=fields)
         with self._loop.signals.held():
-            return self._samples.find(diagnosis, charge, [micro_batch])
+            diagnosis = self._samples.find(diagnosis, fault, [micro_batch])
+            if self._replayer.last_was_altered:  # So that a file that the step overwrites ends with its real results.
+                with suppress(Exception, Interruption):
+                    self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
+        return diagnosis
 
     def explain_error(self, error: Exception, micro_batch: MicroBatch) -> Cause | None:
         """`None` unless a non-finite value caused it."""
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
-                replayer = Replayer(self._runner, 1, errors=self._errors)
-                if tie(replayer, micro_batch, error, self._deadline()) is not None:
-                    return self._replay("a non-finite value made the step raise", (), replayer, micro_batch)
+                if tie(self._replayer, micro_batch, error, self._deadline()) is not None:
+                    return self._replay("a non-finite value made the step raise", (), micro_batch)
         return None
 
-    def _replay(self, what: str, fields: Sequence[str], replayer: Replayer, micro_batch: MicroBatch) -> Cause:
-        ranks, deadline = self._loop.ranks, self._deadline()
+    def _replay(self, what: str, fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
+        replayer, ranks, deadline = self._replayer, self._loop.ranks, self._deadline()
         if not self._config.diagnose:
             why = "`diagnose=False`, so the step was not replayed"
         elif self._runner.sharded:

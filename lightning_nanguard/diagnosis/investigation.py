@@ -18,7 +18,7 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, Rep
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
-from lightning_nanguard.diagnosis.trace.errors import ErrorTracer, tie
+from lightning_nanguard.diagnosis.trace.errors import tie, tracer_for
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
 from lightning_nanguard.runtime import internals
@@ -73,13 +73,14 @@ class Investigation:
         found = self._find_origin() if self._vote is None else self._find_origin_together()
         if found is None:
             return Answer()
-        experiment = self._vote is None and not is_known(findings.traced(*found, "", self._rank))
+        may_experiment = self._vote is None and self._replayer.may_experiment
+        experiment = may_experiment and not is_known(findings.traced(*found, "", self._rank))
         rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
         cause = self._explain(*found, experiment, growth)
         return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))
 
     def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
-        tracer = (ErrorTracer if self._replayer.errors else Tracer)(self._replayer.model, self._deadline, self._vote)
+        tracer = tracer_for(self._replayer, self._deadline, self._vote)
         return self._replayer.run(self._micro_batch, tracer, change).failure, tracer
 
     def _fails(self, **change: Any) -> bool:
@@ -97,7 +98,7 @@ class Investigation:
         assert contents is not None
         left = [f"the step writes to the weight `{name}`" for name in contents.written_weights()]
         left += [f"the attribute `{name}` holds NaN" for name in contents.attributes_with_nan()]
-        self._not_undone = wording.listing(left)
+        self._not_undone = wording.listing(left) if self._replayer.runner.stage == "train" else ""
         if failure is not None and contents.with_nan():
             # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
             cleaned = Variation(clean_attributes=True)

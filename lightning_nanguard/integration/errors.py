@@ -14,9 +14,10 @@ from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
 from lightning_nanguard.guard import Guard
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.patches import Wrapper, around_compiled_code
-from lightning_nanguard.integration.updates import Updates
+from lightning_nanguard.recovery import scale
 from lightning_nanguard.runtime import containers, tensors
 from lightning_nanguard.runtime.internals import is_a
+from lightning_nanguard.runtime.state import TrainingState
 
 _CONTROL_FLOW = ("StopIteration", "MisconfigurationException", "_TunerExitException", "TrainingHaltedError")
 
@@ -28,8 +29,8 @@ def is_control_flow(error: Exception) -> bool:
 class Errors:
     """Any exception that a replay does not tie to a non-finite value goes on its way unchanged."""
 
-    def __init__(self, trainer: Trainer, guard: Guard, updates: Updates) -> None:
-        self._guard, self._updates = guard, updates
+    def __init__(self, trainer: Trainer, guard: Guard, state: TrainingState) -> None:
+        self._guard, self._state = guard, state
         self._module, self._is_alone = trainer.lightning_module, trainer.world_size == 1
 
     @around_compiled_code
@@ -59,7 +60,7 @@ class Errors:
             guard.catch(error, ends_step=self._is_alone and not self._module.automatic_optimization)
             traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
             return tie
-        guard.responder.report_and_let_go(error, why)
+        guard.handler.report_and_let_go(error, why)
         return None
 
     @torch.compiler.disable
@@ -67,7 +68,9 @@ class Errors:
         """An output of the usual form for the hooks that follow. It is all NaN, and its gradients are 0."""
         output = containers.map_tensors(tie.output, _unknown)
         if not self._module.automatic_optimization:
-            self._updates.abandon()
+            internals.untoggle(self._module)
+            if self._state.scaler is not None:
+                scale.end_skipped_step(self._state.scaler, self._state.optimizers[0], lower=False)
             return output
         weights = [weight for weight in self._module.parameters() if weight.requires_grad and tensors.is_plain(weight)]
         loss = torch.full((), math.nan, device=self._module.device, requires_grad=True)

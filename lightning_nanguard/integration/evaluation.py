@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Incident, Stage
-from lightning_nanguard.evaluation import EvaluationGuard, Reports
+from lightning_nanguard.handlers.evaluation import EvaluationGuard, Reports
 from lightning_nanguard.integration import patches
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.errors import is_control_flow

@@ -13,7 +13,7 @@ from lightning_nanguard.core.records import Stage
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.integration import internals, patches
 from lightning_nanguard.integration.attributes import restored
-from lightning_nanguard.runtime import fsdp_internals, results
+from lightning_nanguard.runtime import containers, fsdp_internals, results
 from lightning_nanguard.runtime.state import TrainingState
 
 _AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
@@ -80,8 +80,14 @@ class LightningStepRunner:
                 return type(strategy).training_step(strategy, *arguments)
             return self._module.training_step(*arguments)
 
+    def before_backward(self, loss: Tensor) -> None:
+        self._module.on_before_backward(loss)
+
     def after_backward(self) -> None:
         self._module.on_after_backward()
+        if self.automatic:
+            for optimizer in self._trainer.optimizers:
+                self._module.on_before_optimizer_step(optimizer)
 
     @contextmanager
     def in_float32(self, module: nn.Module) -> Iterator[None]:
@@ -111,5 +117,6 @@ class LightningEvaluationRunner(LightningStepRunner):
         return getattr(self._trainer.precision_plugin, _CONTEXTS[self.stage])()  # type: ignore[no-any-return]
 
     def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> dict[str, Tensor]:
+        given = containers.tensors_in(arguments[0])  # The step may add its results to the batch.
         output = getattr(self._module, STEP_METHODS[self.stage])(*arguments)
-        return self._logged | results.of_output(output, arguments[0])
+        return self._logged | results.of_output(output, given)

@@ -136,7 +136,7 @@ class Timeline:
 
 
 def _summary(incident: Incident) -> dict[str, Any]:
-    samples = getattr(incident, "samples", None) or ()
+    samples = incident.samples
     return {
         "id": incident._id,
         "step": incident._step,

@@ -1,7 +1,7 @@
 """What a validation, test or predict step gives: its output and the values that it logs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from torchmetrics import Metric
 from lightning_nanguard.runtime import containers, internals, tensors
 
 
-def of_output(output: Any, batch: Any) -> dict[str, Tensor]:
-    """`batch` is as the step got it. Its fields that are only handed on, such as labels with gaps, are no results."""
+def of_output(output: Any, batch: Sequence[Tensor]) -> dict[str, Tensor]:
+    """`batch` holds the tensors that the step got. Those that it only hands on, such as labels, are no results."""
     with internals.unseen_by_modes():
-        given = set(map(_memory, containers.tensors_in(batch))) - {None}
+        given = set(map(_memory, batch)) - {None}
         found = {path: _as_tensor(leaf) for path, leaf in containers.leaves(output)}
         return {
             f"`{containers.expression(output, path, 'output')}`": tensor

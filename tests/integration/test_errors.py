@@ -1,6 +1,7 @@
 """A NaN that raises before there is a loss, and exceptions that have nothing to do with one."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.helpers import (
     decaying,
     fit,
     guarded,
+    is_finite,
     line_of,
     make_batches,
     training_state,
@@ -125,19 +127,26 @@ def test_in_every_kind_of_loop(kind, accumulate, precision):
     assert_identical(run(made, guard), run(without(made, [4] if accumulate == 1 else [3, 4, 5])))
     (incident,) = guard.incidents
     assert (incident.total_batch_idx, incident.cause.op, incident.cause.line) == (4, "log", line_of("forward culprit"))
-    assert "Exception: the loss is inf" in incident.cause.evidence
+    assert re.search(r"Exception at test_errors.py:\d+: the loss is inf", incident.cause.evidence)
     assert incident.parameters == ()
 
 
-def test_a_check_in_on_after_backward():
-    class Checking(Model):
-        def on_after_backward(self):
-            if not all(weight.grad.isfinite().all() for weight in self.parameters()):
-                raise FloatingPointError
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize(
+    ("hook", "phase"),
+    [("on_before_backward", "forward"), ("on_after_backward", "backward"), ("on_before_optimizer_step", "backward")],
+)
+def test_a_check_in_one_of_the_modules_hooks(hook, phase, precision):
+    def check(self, *given):
+        if not is_finite([given[0]] if hook == "on_before_backward" else [each.grad for each in self.parameters()]):
+            raise FloatingPointError
 
-    made, guard = make_batches(5, {2: "backward"}), NanGuardCallback()
-    assert_identical(training_state(fit(Checking(), made, guard)), training_state(fit(Checking(), without(made, [2]))))
-    assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.op) == ("backward", "sqrt")
+    def run(made, *callbacks):
+        return training_state(fit(type("Checking", (Model,), {hook: check})(), made, *callbacks, precision=precision))
+
+    made, guard = make_batches(5, {2: phase}), NanGuardCallback()
+    assert_identical(run(made, guard), run(without(made, [2])))
+    assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.line) == (phase, line_of(f"{phase} culprit"))
 
 
 def test_clipping_that_raises_in_a_manual_step():

@@ -87,4 +87,4 @@ class RowSearch:
     def __str__(self) -> str:
         if self.rows is None:
             return "every row fails, also on its own" if self._all_fail else "no single row was found to blame"
-        return f"{wording.listing(self.rows, 10)} of {self._length:,} ({self._verdict})"
+        return f"{wording.listing(self.rows, 10)}, in a batch of {self._length:,} ({self._verdict})"

@@ -1,5 +1,7 @@
 """What makes two exceptions the same."""
 
+import os
+import textwrap
 import traceback
 from typing import NamedTuple
 
@@ -23,3 +25,10 @@ def came_from_compiled_code(error: BaseException) -> bool:
     """Then it has another line in eager mode, and an `assert` has another type."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(mark in file for file in files for mark in ("inductor", "_functorch", "<eval_with_key"))
+
+
+def describe(error: BaseException) -> str:
+    """Its first line, and where it was raised. Libraries go on to print whole tensors."""
+    line, first = signature(error).line, str(error).strip().partition("\n")[0]
+    where = f" at {os.path.basename(line[0])}:{line[1]}" if line else ""
+    return f"{type(error).__name__}{where}" + (f": {textwrap.shorten(first, 200, placeholder=' ...')}" if first else "")

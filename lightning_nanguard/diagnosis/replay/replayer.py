@@ -9,9 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay import sandbox
-from lightning_nanguard.diagnosis.replay.errors import Signature, signature
+from lightning_nanguard.diagnosis.replay.errors import Signature, describe, signature
 from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode
 from lightning_nanguard.runtime import containers, internals, precision, results, source, state, tensors
 from lightning_nanguard.runtime.loop import StepRunner
@@ -82,9 +81,16 @@ class Replayer:
         errors: set[Signature] | None = None,
     ) -> None:
         self.runner, self.loss_factor, self._rewind = runner, loss_factor, rewind
+        self.last_was_altered = False
+        """Whether the latest replay had another batch, precision or seed than the step."""
         self.errors = set() if errors is None else errors
         self.model, self.device = runner.state.model, runner.state.device
         self._rngs = Rngs(self.model, self.device)
+
+    @property
+    def may_experiment(self) -> bool:
+        """A predict step often writes its results out, and made-up ones must not get there."""
+        return self.runner.stage != "predict"
 
     @contextmanager
     def rewound(self, micro_batch: MicroBatch) -> Iterator[sandbox.ModuleContents]:
@@ -104,6 +110,8 @@ class Replayer:
     def run(self, micro_batch: MicroBatch, mode: ReplayMode, change: Variation | None = None) -> Result:
         mode.deadline.check()
         change = change or Variation()
+        self.last_was_altered = change.batch is not None or (change.dtype, change.seed) != (None, None)
+        self.last_was_altered |= bool(change.fp32_modules)
         with self.rewound(micro_batch) as contents, ExitStack() as stack:
             batch = containers.map_tensors(
                 micro_batch.batch if change.batch is None else change.batch, tensors.fresh_copy
@@ -128,7 +136,7 @@ class Replayer:
                 if signature(error) not in self.errors:
                     raise
                 mode.blame_error()
-                passes.failure = Failure("error", type(error).__name__, wording.error_summary(error))
+                passes.failure = Failure("error", type(error).__name__, describe(error))
             has_communicated = bool(passes.losses) or self.runner.has_synchronized
             kept = output if change.until_error else None
             norms = tuple(passes.gradient_norms)
@@ -167,7 +175,6 @@ class _BackwardPasses:
         self._weights = self._runner.state.weights()
         self._forward_only, self._until_error = change.forward_only and self._runner.automatic, change.until_error
         self._max_grad_norm = change.max_grad_norm
-        self._runs_hooks = bool(replayer.errors)  # Some people check for NaN in one.
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
         self.losses: list[float] = []
@@ -207,6 +214,8 @@ class _BackwardPasses:
         self.check_buffers()
         if self._forward_only:
             raise _Finished
+        if self._until_error:
+            self._runner.before_backward(loss)
         weights = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         source.as_outermost(self._differentiate, loss, gradient, list(weights.values()), options)
         self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
@@ -215,7 +224,7 @@ class _BackwardPasses:
         if self._max_grad_norm is not None and self.failure is None:
             norm = math.hypot(*map(_gradient_norm, weights.values()))
             self.failure = Failure("gradient") if norm > self._max_grad_norm else None
-        if self._runs_hooks:
+        if self._until_error:  # Some people check for NaN in a hook.
             self._runner.after_backward()
 
     def _differentiate(self, loss: Tensor, gradient: Tensor | None, weights: list[Tensor], options: Any) -> None:

@@ -12,8 +12,8 @@ from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Diagnosis, Stage
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
 from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, ReplayMode, reason
-from lightning_nanguard.diagnosis.samples.inquiry import Charge, Inquiry, Precedents
-from lightning_nanguard.diagnosis.samples.lineups import RowLineup, SampleLineup
+from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
+from lightning_nanguard.diagnosis.samples.guilt import EarlierResults, Fault, GuiltTest
 from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
 from lightning_nanguard.runtime import batches
 from lightning_nanguard.runtime.data.isolation import Isolation
@@ -49,14 +49,14 @@ class SampleFinder:
     ) -> None:
         self._console = console
         self._config, self._history, self._stage, self._gather = config, history, stage, gather
-        self._precedents: defaultdict[Hashable, Precedents] = defaultdict(Precedents)
+        self._earlier: defaultdict[Hashable, EarlierResults] = defaultdict(EarlierResults)
         self._misses: Counter[Hashable] = Counter()
         self._waits: Counter[Hashable] = Counter()
 
     def find(
         self,
         diagnosis: Diagnosis,
-        charge: Charge,
+        fault: Fault,
         micro_batches: Sequence[MicroBatch],
         *,
         is_certain: bool = True,
@@ -68,15 +68,15 @@ class SampleFinder:
         has_enough = len(self._history.bad_samples) >= MAX_SAMPLES_LISTED and not repairs
         if not self._config.diagnose or cause.phase == "state" or (has_enough and not is_fatal):
             return diagnosis
-        if charge.replayer.runner.sharded and cause.phase != "input":  # Only the trace of all ranks can convict there.
+        if fault.replayer.runner.sharded and cause.phase != "input":  # Only the trace of all ranks can name one there.
             return diagnosis
         may_replay = not self._waits[key] and not has_enough
         self._waits[key] = max(0, self._waits[key] - 1)
-        charge = replace(charge, is_input=cause.phase == "input", traced_field=cause._field, may_replay=may_replay)
+        fault = replace(fault, is_input=cause.phase == "input", traced_field=cause._field, may_replay=may_replay)
         mine = _Found()
-        for kept in micro_batches if may_replay or charge.fields else ():
+        for kept in micro_batches if may_replay or fault.fields else ():
             try:
-                self._look_into(kept, diagnosis, charge, mine, is_certain, repairs)
+                self._look_into(kept, diagnosis, fault, mine, is_certain, repairs)
             except (Exception, Interruption) as error:
                 if isinstance(error, Exception):
                     self._console.failed("look for the guilty samples", error, "They are not named.")
@@ -99,52 +99,52 @@ class SampleFinder:
         )
 
     def _look_into(
-        self, kept: MicroBatch, diagnosis: Diagnosis, charge: Charge, found: _Found, is_certain: bool, repairs: bool
+        self, kept: MicroBatch, diagnosis: Diagnosis, fault: Fault, found: _Found, is_certain: bool, repairs: bool
     ) -> None:
         if (source := kept.source) is None or kept.iterated or kept.kept is None:
             return
-        if not is_certain and not _may_fail(kept, charge):
+        if not is_certain and not _may_fail(kept, fault):
             return
         if not source.known_parts:
-            self._look_into_rows(kept, source, diagnosis, charge, found, repairs)
+            self._look_into_rows(kept, source, diagnosis, fault, found, repairs)
             return
         incident = self._history.find(diagnosis.cause, self._stage)
         code = [each for part in source.known_parts for each in (part.loader.dataset, part.loader.collate_fn)]
         isolation = Isolation([*code, source.datamodule], all(part.loader.has_workers for part in source.known_parts))
-        with isolation.entered(), charge.replayer.rewound(kept) as held:
-            lineup = SampleLineup(kept, source, self._history.bad_samples, self._stage, charge.deadline, held)
-            known = {slot: sample for slot in range(lineup.size) if (sample := lineup.known(slot)) is not None}
+        with isolation.entered(), fault.replayer.rewound(kept) as held:
+            builder = SampleBatchBuilder(kept, source, self._history.bad_samples, self._stage, fault.deadline, held)
+            known = {slot: sample for slot in range(builder.size) if (sample := builder.known(slot)) is not None}
             again = [slot for slot, sample in known.items() if incident and incident._id in sample.incidents]
-            inquiry = Inquiry(lineup, kept, charge, self._precedents[fold_key(diagnosis.cause)], again)
+            test = GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)], again)
             try:
-                guilty = inquiry.run()
+                guilty = test.run()
             except Exception:
-                if not (lacking := lineup.lacking_fields()):
+                if not (lacking := builder.lacking_fields()):
                     raise
                 found.notes.failed(f"made anew, the batch lacks {wording.listing(lacking)}")
                 found.is_repaired = False
                 return
-            if inquiry.was_chance:
-                found.notes.was_chance(charge.is_input)
-            elif not guilty and inquiry.was_healthy_before:
+            if test.was_chance:
+                found.notes.was_chance(fault.is_input)
+            elif not guilty and test.was_healthy_before:
                 found.notes.was_healthy_before()
-            elif not guilty and charge.is_input and incident is None:
-                found.notes.follow_collation(lineup, charge.deadline)
+            elif not guilty and fault.is_input and incident is None:
+                found.notes.follow_collation(builder, fault.deadline)
             for slot in guilty:
-                sample = known[slot] if slot in again else self._describe(lineup, slot, diagnosis, charge, found.notes)
+                sample = known[slot] if slot in again else self._describe(builder, slot, diagnosis, fault, found.notes)
                 found.samples += [sample] if sample.index is not None or sample.ids else []
-            if guilty and lineup.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
-                found.notes.positions([lineup.place(slot) for slot in guilty], lineup.size)
+            if guilty and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
+                found.notes.positions([builder.place(slot) for slot in guilty], builder.size)
             found.guilty += len(guilty)
             if guilty and repairs:
-                kept.stand_in = lineup.repaired(guilty)
+                kept.stand_in = builder.repaired(guilty)
                 found.is_repaired &= kept.stand_in is not None
 
     def _describe(
-        self, lineup: SampleLineup, slot: int, diagnosis: Diagnosis, charge: Charge, notes: Notes
+        self, builder: SampleBatchBuilder, slot: int, diagnosis: Diagnosis, fault: Fault, notes: Notes
     ) -> BadSample:
-        sample = describe_sample(lineup, slot, with_ids=self._config.save_reproductions > 0)
-        how = notes.follow_sample(lineup, slot, charge.deadline) if charge.is_input else None
+        sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions > 0)
+        how = notes.follow_sample(builder, slot, fault.deadline) if fault.is_input else None
         return self._completed(sample, diagnosis, how)
 
     def _completed(self, sample: BadSample, diagnosis: Diagnosis, how: str | None = None) -> BadSample:
@@ -152,35 +152,35 @@ class SampleFinder:
         return replace(sample, stage=self._stage, first_step=diagnosis.position.global_step, cause=cause)
 
     def _look_into_rows(
-        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, charge: Charge, found: _Found, repairs: bool
+        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, fault: Fault, found: _Found, repairs: bool
     ) -> None:
         """Without indices, only the ids in the batch can name a sample."""
         if len(source.parts) > 1 or kept.why_not_replayable() or (batch := batch_with_rows(kept)) is None:
             return
-        lineup, (part,) = RowLineup(batch), source.parts
-        has_ids = bool(lineup.size and lineup.ids(0))
+        builder, (part,) = RowBatchBuilder(batch), source.parts
+        has_ids = bool(builder.size and builder.ids(0))
         names = has_ids and self._config.save_reproductions > 0
         can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
         if not (names or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
             return
-        guilty = Inquiry(lineup, kept, charge, self._precedents[fold_key(diagnosis.cause)]).run()
+        guilty = GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)]).run()
         found.guilty += len(guilty)
-        named = [BadSample(loader=part.number, ids=lineup.ids(slot)) for slot in guilty if names]
+        named = [BadSample(loader=part.number, ids=builder.ids(slot)) for slot in guilty if names]
         found.samples += [self._completed(sample, diagnosis) for sample in named if sample.ids]
         if guilty and repairs:
-            if can_repair and (repaired := lineup.without(guilty)) is not None:
+            if can_repair and (repaired := builder.without(guilty)) is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
             found.is_repaired &= kept.stand_in is not None
 
 
-def _may_fail(kept: MicroBatch, charge: Charge) -> bool:
+def _may_fail(kept: MicroBatch, fault: Fault) -> bool:
     """Of several micro-batches or ranks, most have no part in a fault."""
-    if charge.is_input and charge.fields:
-        return bool(batches.nonfinite_fields(kept.batch).intersection(charge.fields))
-    if not charge.may_replay or charge.replayer.runner.sharded:
+    if fault.is_input and fault.fields:
+        return bool(batches.nonfinite_fields(kept.batch).intersection(fault.fields))
+    if not fault.may_replay or fault.replayer.runner.sharded:
         return False
     try:
-        mode = ReplayMode(charge.deadline)
-        return bool(kept.why_not_replayable() or charge.replayer.run(kept, mode, charge.usual).failure)
+        mode = ReplayMode(fault.deadline)
+        return bool(kept.why_not_replayable() or fault.replayer.run(kept, mode, fault.usual).failure)
     except NeedsCollective:
         return False

@@ -11,7 +11,7 @@ from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis import findings
 from lightning_nanguard.diagnosis.replay.mode import Deadline
-from lightning_nanguard.diagnosis.samples.lineups import SampleLineup
+from lightning_nanguard.diagnosis.samples.builders import SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.loading import Maker, find_maker
 from lightning_nanguard.runtime.data import samples
 
@@ -23,15 +23,15 @@ _FIX_THE_PIPELINE = (
 )
 
 
-def describe_sample(lineup: SampleLineup, slot: int, with_ids: bool) -> BadSample:
-    part, key = lineup.part(slot), lineup.key(slot)
+def describe_sample(builder: SampleBatchBuilder, slot: int, with_ids: bool) -> BadSample:
+    part, key = builder.part(slot), builder.key(slot)
     sample = BadSample(loader=part.number, index=samples.as_index(key))
     if with_ids:
         own_key = {"key": wording.printable(f"{key!s:.200}")} if sample.index is None else {}
-        sample.ids = samples.ids_of(lineup.sample(slot)) | own_key
+        sample.ids = samples.ids_of(builder.sample(slot)) | own_key
     if sample.index is not None:
         sample.origin, sample.dataset_size = part.loader.describe(sample.index)
-        sample.checksum = lineup.checksum(slot)
+        sample.checksum = builder.checksum(slot)
         part.loader.note_checked(sample)
     return sample
 
@@ -67,11 +67,11 @@ class Notes:
         text = "the sample that fails has been in a healthy step, so it is not named"
         self.facts.setdefault("Earlier", [("Earlier", text)])
 
-    def follow_sample(self, lineup: SampleLineup, slot: int, deadline: Deadline) -> str:
+    def follow_sample(self, builder: SampleBatchBuilder, slot: int, deadline: Deadline) -> str:
         """Say how a guilty sample comes to be non-finite."""
-        loader, key = lineup.part(slot).loader, lineup.key(slot)
-        if bad := samples.nonfinite_values(lineup.sample(slot)):
-            good = lineup.good_key(slot)
+        loader, key = builder.part(slot).loader, builder.key(slot)
+        if bad := samples.nonfinite_values(builder.sample(slot)):
+            good = builder.good_key(slot)
             maker = find_maker(
                 partial(loader.fetch, key), None if good is None else partial(loader.fetch, good), deadline
             )
@@ -79,15 +79,15 @@ class Notes:
             how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""
             how = how or f"{what} because of {maker} in the dataset's `__getitem__`"
         else:
-            maker, where = _find_later_maker(lineup, lineup.keys_alone(slot), deadline)
+            maker, where = _find_later_maker(builder, builder.keys_alone(slot), deadline)
             how = f"the sample is finite until {f'{maker} in ' if maker else ''}{where}"
         self._loading(how, maker, _FIX_THE_LINE if maker and maker.line else None)
         return how
 
-    def follow_collation(self, lineup: SampleLineup, deadline: Deadline) -> None:
+    def follow_collation(self, builder: SampleBatchBuilder, deadline: Deadline) -> None:
         """For a batch that is not finite, though no sample is to blame."""
-        if not any(samples.nonfinite_values(lineup.sample(slot)) for slot in range(lineup.size)):
-            maker, where = _find_later_maker(lineup, lineup.keys_without(()) or (), deadline)
+        if not any(samples.nonfinite_values(builder.sample(slot)) for slot in range(builder.size)):
+            maker, where = _find_later_maker(builder, builder.keys_without(()) or (), deadline)
             if maker is not None:
                 self._loading(f"every sample is finite until {maker} in {where}", maker, _FIX_THE_PIPELINE)
             else:
@@ -103,9 +103,9 @@ class Notes:
             self.changes |= {"op": maker.op, "file": maker.line[0], "line": maker.line[1]}
 
 
-def _find_later_maker(lineup: SampleLineup, keys: Sequence[Any], deadline: Deadline) -> tuple[Maker | None, str]:
-    if samples.nonfinite_values(lineup.collate(keys)):
-        return find_maker(partial(lineup.collate, keys), None, deadline), "the collate function"
-    maker = find_maker(partial(lineup.build, keys), None, deadline)
+def _find_later_maker(builder: SampleBatchBuilder, keys: Sequence[Any], deadline: Deadline) -> tuple[Maker | None, str]:
+    if samples.nonfinite_values(builder.collate(keys)):
+        return find_maker(partial(builder.collate, keys), None, deadline), "the collate function"
+    maker = find_maker(partial(builder.build, keys), None, deadline)
     is_cast = maker is not None and maker.line is None and maker.op == "_to_copy"
     return (None, "its cast to the Trainer's precision") if is_cast else (maker, "a batch transfer hook")

@@ -11,7 +11,7 @@ from lightning_nanguard.core.trouble import Outlier
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
 from lightning_nanguard.diagnosis.replay.mode import ReplayMode, Vote
-from lightning_nanguard.diagnosis.samples.inquiry import Charge
+from lightning_nanguard.diagnosis.samples.guilt import Fault
 from lightning_nanguard.runtime import batches
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.ranks import Ranks
@@ -22,16 +22,16 @@ _FIX = (
 )
 
 
-def _fails(charge: Charge, kept: MicroBatch, vote: Vote | None = None, batch: object = None) -> bool:
-    change = replace(charge.usual, batch=batch)
-    return charge.replayer.run(kept, ReplayMode(charge.deadline, vote), change).failure is not None
+def _fails(fault: Fault, kept: MicroBatch, vote: Vote | None = None, batch: object = None) -> bool:
+    change = replace(fault.usual, batch=batch)
+    return fault.replayer.run(kept, ReplayMode(fault.deadline, vote), change).failure is not None
 
 
-def weights_are_sound(charge: Charge, healthy: Sequence[MicroBatch], ranks: Ranks, console: Console) -> bool | None:
+def weights_are_sound(fault: Fault, healthy: Sequence[MicroBatch], ranks: Ranks, console: Console) -> bool | None:
     """Whether the latest healthy batch still gives an ordinary gradient on every rank. `None` if that is unknown."""
     if not all(ranks.gather(bool(healthy))):
         return None
-    answers = ask_every_rank(ranks, console, lambda vote: Answer(not _fails(charge, healthy[-1], vote)), is_enough=all)
+    answers = ask_every_rank(ranks, console, lambda vote: Answer(not _fails(fault, healthy[-1], vote)), is_enough=all)
     values = [answer.value for answer in answers]
     return None if None in values else all(values)
 
@@ -48,25 +48,25 @@ def describe(outlier: Outlier, are_sound: bool | None) -> Cause:
 
 
 def locate(
-    cause: Cause, charge: Charge, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console
+    cause: Cause, fault: Fault, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console
 ) -> tuple[Cause, int | None]:
     """Add the rank and the rows to `cause`. Also return which micro-batch has them. All ranks call this together."""
 
     def search(vote: Vote | None) -> Answer[tuple[Cause, int]]:
         for place, kept in enumerate(micro_batches if vote is None else ()):
-            if not kept.why_not_replayable() and _fails(charge, kept):
+            if not kept.why_not_replayable() and _fails(fault, kept):
                 found = with_facts(replace(cause, rank=ranks.rank), ("Rank", str(ranks.rank) * (ranks.size > 1)))
-                return Answer((_with_rows(found, charge, kept), place))
+                return Answer((_with_rows(found, fault, kept), place))
         return Answer()
 
     answers = ask_every_rank(ranks, console, search)
     return next((answer.value for answer in answers if answer.value), (cause, None))
 
 
-def _with_rows(cause: Cause, charge: Charge, kept: MicroBatch) -> Cause:
+def _with_rows(cause: Cause, fault: Fault, kept: MicroBatch) -> Cause:
     if (batch := batch_with_rows(kept)) is None:
         return cause
     guess = tuple(sorted(batches.outstanding_rows(batch)))
     rows = RowSearch(batch, [(False, guess)] if guess else [], cured="the gradient is ordinary")
-    rows.run(lambda changed: _fails(charge, kept, batch=changed))
+    rows.run(lambda changed: _fails(fault, kept, batch=changed))
     return with_facts(replace(cause, rows=rows.rows), ("Rows", str(rows)))

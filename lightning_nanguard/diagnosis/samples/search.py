@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
-from lightning_nanguard.diagnosis.samples.lineups import Lineup, SampleLineup
+from lightning_nanguard.diagnosis.samples.builders import BatchBuilder, SampleBatchBuilder
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
@@ -31,9 +31,9 @@ class SampleSearch:
     """`usual` is the kind of replay in which the batch fails."""
 
     def __init__(
-        self, lineup: Lineup, replayer: Replayer, kept: MicroBatch, usual: Variation, deadline: Deadline
+        self, builder: BatchBuilder, replayer: Replayer, kept: MicroBatch, usual: Variation, deadline: Deadline
     ) -> None:
-        self._lineup, self._replayer, self._usual, self._deadline = lineup, replayer, usual, deadline
+        self._builder, self._replayer, self._usual, self._deadline = builder, replayer, usual, deadline
         self._kept = replace(kept, obstacle="", versions=[])
         self._step_is_random = False
         self.fails_again = True
@@ -42,40 +42,40 @@ class SampleSearch:
     def fails(self, batch: Any, size: int | None = None, seed: int | None = None) -> bool:
         change, mode = replace(self._usual, batch=batch, seed=seed), _NotesChance(self._deadline)
         if change.max_grad_norm is not None and size:  # The mean of fewer samples is noisier.
-            change = replace(change, max_grad_norm=change.max_grad_norm * math.sqrt(self._lineup.size / size))
+            change = replace(change, max_grad_norm=change.max_grad_norm * math.sqrt(self._builder.size / size))
         failure = self._replayer.run(self._kept, mode, change).failure
         self._step_is_random |= mode.drew
         return failure is not None
 
-    def run(self, guesses: Iterable[Sequence[int]], convicts: Callable[[int, Sequence[int]], bool]) -> list[int]:
-        """The guilty slots. `convicts` gets a slot and all the suspects, and will usually call `is_guilty`."""
+    def run(self, guesses: Iterable[Sequence[int]], is_guilty: Callable[[int, Sequence[int]], bool]) -> list[int]:
+        """The guilty slots. The callback gets a slot and all the suspects, and will usually call `self.is_guilty`."""
         tried: list[Sequence[int]] = []
         for suspects in guesses:
             if not suspects or suspects in tried:
                 continue
             tried.append(suspects)
-            if self._passes_without(suspects) and (guilty := [slot for slot in suspects if convicts(slot, suspects)]):
+            if self._passes_without(suspects) and (guilty := [slot for slot in suspects if is_guilty(slot, suspects)]):
                 return guilty
             if len(tried) == _GUESSES_TRIED:
                 break
-        self.fails_again = self.fails(self._lineup.without(()))
+        self.fails_again = self.fails(self._builder.without(()))
         suspects = self._halve() if self.fails_again else []
         if not suspects or suspects in tried or not self._passes_without(suspects):
             return []
-        return [slot for slot in suspects if convicts(slot, suspects)]
+        return [slot for slot in suspects if is_guilty(slot, suspects)]
 
     def _passes_without(self, suspects: Sequence[int]) -> bool:
-        batch = self._lineup.without(suspects)
+        batch = self._builder.without(suspects)
         return batch is not None and not self.fails(batch)
 
     def is_guilty(self, slot: int, suspects: Sequence[int], by_any_draw: bool = True) -> bool:
         """Put one suspect back into the batch that passes without them."""
-        if not self.fails(self._lineup.without([other for other in suspects if other != slot])):
+        if not self.fails(self._builder.without([other for other in suspects if other != slot])):
             return False
-        good = [other for other in range(self._lineup.size) if other not in suspects]
-        seen = samples.checksum(self._lineup.around([slot], good)[0]) if by_any_draw else None
+        good = [other for other in range(self._builder.size) if other not in suspects]
+        seen = samples.checksum(self._builder.around([slot], good)[0]) if by_any_draw else None
         for seed in range(_OTHER_DRAWS if by_any_draw else 0):
-            self._lineup.fetch_anew(slot)
+            self._builder.fetch_anew(slot)
             if not self._fails_around([slot], good, seed, unless_same_as=seen):
                 return False
         return True
@@ -84,17 +84,17 @@ class SampleSearch:
         self, slots: Sequence[int], good: Sequence[int], seed: int | None = None, unless_same_as: int | None = None
     ) -> bool:
         try:
-            batch, size = self._lineup.around(slots, good)
+            batch, size = self._builder.around(slots, good)
             is_same = unless_same_as is not None and not self._step_is_random
             return (is_same and samples.checksum(batch) == unless_same_as) or self.fails(batch, size, seed)
         except Exception:
-            if not (isinstance(self._lineup, SampleLineup) and self._lineup.keep_size()):
+            if not (isinstance(self._builder, SampleBatchBuilder) and self._builder.keep_size()):
                 raise
         return self._fails_around(slots, good, seed)
 
     def _halve(self) -> list[int]:
         """The slots that fail among good samples. None, if those are more than half, as with wrecked weights."""
-        size, depth = self._lineup.size, self._lineup.size.bit_length()
+        size, depth = self._builder.size, self._builder.size.bit_length()
         waiting, good, suspects = [range(size // 2, size), range(size // 2)], list[int](), list[int]()
         while waiting:
             if not (group := waiting.pop()):

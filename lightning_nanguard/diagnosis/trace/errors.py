@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_nanguard.core import device_errors
 from lightning_nanguard.diagnosis.replay.errors import came_from_compiled_code, signature
-from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode, Vote
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.diagnosis.trace import values
@@ -73,6 +73,12 @@ class ErrorTracer(Tracer):
 
     def blame_error(self) -> None:
         self.culprit = self._last
+
+
+def tracer_for(replayer: Replayer, deadline: Deadline, vote: Vote | None = None) -> Tracer:
+    """The plain one is faster, and will do for a training step that does not raise."""
+    is_plain = replayer.runner.stage == "train" and not replayer.errors
+    return (Tracer if is_plain else ErrorTracer)(replayer.model, deadline, vote)
 
 
 def _cleaned(tensor: Tensor, fill: Fill) -> Tensor:

@@ -20,7 +20,7 @@ _SMALL_BATCH = 4
 _FETCHES_COMPARED = 4
 
 
-class Lineup(Protocol):
+class BatchBuilder(Protocol):
     size: int
 
     def slots_of(self, rows: Collection[int]) -> list[int]:
@@ -36,7 +36,7 @@ class Lineup(Protocol):
         """Let any random transform draw again for this sample."""
 
 
-class RowLineup:
+class RowBatchBuilder:
     """For a batch whose samples cannot be fetched again. Its rows stand for them."""
 
     def __init__(self, batch: Any) -> None:
@@ -60,7 +60,7 @@ class RowLineup:
         return samples.pick_ids(batches.row_fields(self._batch, slot))
 
 
-class SampleLineup:
+class SampleBatchBuilder:
     """Fetches the samples again, and collates them. It is for use within a replay's sandbox."""
 
     def __init__(

@@ -196,3 +196,64 @@ def test_a_compiled_module_is_not_compiled_anew_for_each_validation():
             return loss.exp()
 
     assert count(5) == count(2)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_file_that_the_step_writes_ends_with_its_real_results(stage):
+    class Writing(Model):
+        def predict_step(self, batch, batch_idx):
+            torch.save(out := self.net(batch[0]), f"{batch_idx}.pt")
+            note(out.isnan().any().item() or batch_idx != 1)
+            return out
+
+        validation_step = test_step = predict_step
+
+    were_real = []
+    note = were_real.append
+    assert evaluate(Writing(), make_batches(3, {1: "input"}), stage).incidents[0].cause.rows == (BAD_ROW,)
+    assert torch.load("1.pt", weights_only=True)[BAD_ROW].isnan()
+    assert all(were_real) == (stage == "predict")
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda model, batch: model.log("score", model.loss(batch).item(), batch_size=6),
+        lambda model, batch: model.log("score", model.loss(batch).numpy()[()], batch_size=6),
+        lambda model, batch: model.loss(batch).item(),
+        lambda model, batch: model.loss(batch).reshape(1).numpy(),
+        lambda model, batch: model.loss(batch).reshape(1).tolist(),
+        lambda model, batch: model.loss(batch).expand(2, 3).T.contiguous().double().float(),
+        lambda model, batch: batch.append(model.loss(batch)) or batch,
+    ],
+    ids=["logged float", "logged NumPy number", "float", "array", "list", "copies", "in the batch"],
+)
+def test_a_result_in_any_form(give):
+    class Giving(Model):
+        def validation_step(self, batch, batch_idx):
+            return give(self, batch)
+
+    (incident,) = evaluate(Giving(), make_batches(3, {1: "forward"})).incidents
+    assert (incident.batch_idx, incident.cause.op, incident.cause.line) == (1, "log", line_of("forward culprit"))
+
+
+@pytest.mark.parametrize("index", [0, 2])
+def test_a_batch_that_the_step_edits_under_inference_mode(index):
+    class Editing(Model):
+        def validation_step(self, batch, batch_idx):
+            return batch[2].sub_(0.5).log().sum()
+
+    guard, rows = NanGuardCallback(), [row for batch in make_batches(3, {index: "forward"}) for row in zip(*batch)]  # noqa: B905
+    make_trainer(guard).validate(Editing(), torch.utils.data.DataLoader(rows, 6))
+    (incident,) = guard.incidents
+    assert (incident.cause.rows, incident.samples) == ((BAD_ROW,), (6 * index + BAD_ROW,))
+    assert "log(-0.5)" in incident.cause.evidence
+
+
+def test_a_step_that_draws_its_own_batches():
+    class Drawing(Model):
+        def validation_step(self, dataloader_iter):
+            return self.loss(next(dataloader_iter)[0])
+
+    (incident,) = evaluate(Drawing(), make_batches(4, {2: "forward"})).incidents
+    assert (incident.batch_idx, incident.cause.op) == (2, "log")

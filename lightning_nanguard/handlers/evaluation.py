@@ -18,12 +18,16 @@ from lightning_nanguard.core.trouble import Position, Reading, Trouble, Verdict
 from lightning_nanguard.diagnosis.evaluation import EvaluationDiagnoser
 from lightning_nanguard.reporting.incidents import Incidents
 from lightning_nanguard.reporting.timeline import Records, Timeline
-from lightning_nanguard.runtime import results
+from lightning_nanguard.runtime import containers, results, tensors
 from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch, Recorder
 
-_ONLY_REPORTED = Outcome("warn", "Changed nothing: outside training the guard only reports.")
+_ONLY_REPORTED = Outcome(
+    "warn",
+    "Outside training it only reports. A diagnosis calls the step again, so shield what that writes with"
+    " `is_replaying()`.",
+)
 _RAISED = Outcome("warn", "Raised the exception: outside training the guard only reports.", is_notable=True)
 
 
@@ -60,18 +64,36 @@ class EvaluationGuard:
         self._waiting: list[Diagnosis] = []
         self._spoiled_metrics: set[str] = set()
         self._faults = 0
+        self._first_batch: tuple[list[Tensor], list[int]] | None = None
+        self._given: list[Tensor] = []
+        self._is_first = config.diagnose
 
     def record(self, position: Position, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the arguments of a step for a replay, and return those to call it with."""
         self._recorder.end_step(self._kept, usual=False)
         self._kept.clear()
+        if self._is_first:
+            self._is_first = False
+            self._watch_for_edits(arguments[0])
+        elif self._first_batch is not None:
+            (given, checksums), self._first_batch = self._first_batch, None
+            self._recorder.copies_tensors = tensors.checksums(given) != checksums
+        self._given = containers.tensors_in(arguments[0])
         return self._recorder.record(self._kept, position, arguments, source)
+
+    def _watch_for_edits(self, batch: Any) -> None:
+        """Inference mode counts no edits. So the first batch is copied, and the rest too if the step changes that."""
+        with self._loop.console.attempt("look into a batch"):
+            if given := [each for each in containers.tensors_in(batch) if each.is_inference() and not each.is_nested]:
+                self._first_batch, self._recorder.copies_tensors = (given, tensors.checksums(given)), True
 
     def check(self, output: Any, logged: Mapping[str, Tensor], loader: int | None) -> None:
         """`loader` is the index of the batch's loader, if there are several."""
         (kept,) = self._kept
+        if kept.iterated and kept.arguments:  # The hooks are a batch behind.
+            kept.position = kept.position._replace(batch_idx=kept.arguments[-1][0])
         with self._loop.console.attempt("check a step outside training", "Its faults may go unreported."):
-            found = results.find_bad({**logged, **results.of_output(output, kept.batch)})
+            found = results.find_bad({**logged, **results.of_output(output, self._given)})
             if bad := [name for name in found if name not in self._spoiled_metrics]:
                 self._spoiled_metrics.update(filter(results.is_metric_state, bad))  # They stay NaN from here on.
                 cause = self._diagnoser.explain(bad, self._recorder.nonfinite_fields([kept]), kept)

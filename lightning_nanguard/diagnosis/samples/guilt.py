@@ -7,10 +7,9 @@ from typing import Any
 
 from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
-from lightning_nanguard.diagnosis.samples.lineups import RowLineup, SampleLineup
+from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.search import SampleSearch
-from lightning_nanguard.diagnosis.trace.errors import ErrorTracer
-from lightning_nanguard.diagnosis.trace.tracer import Tracer
+from lightning_nanguard.diagnosis.trace.errors import tracer_for
 from lightning_nanguard.runtime import batches, containers
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -22,7 +21,7 @@ _FETCHES = 8
 _TRIALS_UNTIL_TRUSTED = 3
 
 
-class Precedents:
+class EarlierResults:
     """What replays have shown about samples that are not finite in certain fields. A masked label does no harm."""
 
     def __init__(self) -> None:
@@ -38,7 +37,7 @@ class Precedents:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Charge:
+class Fault:
     """The fault that a sample may be guilty of."""
 
     replayer: Replayer
@@ -56,19 +55,19 @@ class Charge:
     may_replay: bool = True
 
 
-class Inquiry:
+class GuiltTest:
     """`known` are the slots that have caused this very fault before."""
 
     def __init__(
         self,
-        lineup: SampleLineup | RowLineup,
+        builder: SampleBatchBuilder | RowBatchBuilder,
         kept: MicroBatch,
-        charge: Charge,
-        precedents: Precedents,
+        fault: Fault,
+        earlier: EarlierResults,
         known: Sequence[int] = (),
     ) -> None:
-        self._lineup, self._kept, self._charge, self._precedents, self._known = lineup, kept, charge, precedents, known
-        self._search = SampleSearch(lineup, charge.replayer, kept, charge.usual, charge.deadline)
+        self._builder, self._kept, self._fault, self._earlier, self._known = builder, kept, fault, earlier, known
+        self._search = SampleSearch(builder, fault.replayer, kept, fault.usual, fault.deadline)
         self._holders: dict[int, Fields] = {}
         """The slots whose samples are not finite in themselves, and in which fields."""
         self.was_chance = False
@@ -78,25 +77,25 @@ class Inquiry:
 
     def run(self) -> list[int]:
         """The guilty slots."""
-        charge = self._charge
-        if charge.fields:
+        fault = self._fault
+        if fault.fields:
             self._find_holders()
-        trusted = [slot for slot, fields in self._holders.items() if self._precedents.always(fields, is_guilty=True)]
+        trusted = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, is_guilty=True)]
         certain = sorted({*self._known, *trusted})
-        if (certain and len(trusted) == len(self._holders)) or not charge.may_replay:
+        if (certain and len(trusted) == len(self._holders)) or not fault.may_replay:
             return certain
-        if charge.only_nonfinite and not self._holders:
+        if fault.only_nonfinite and not self._holders:
             return []
         contents = self._contents_if_alone()
-        if contents in self._precedents.lone_culprits:
+        if contents in self._earlier.lone_culprits:
             return [0]
-        traced = [slot for slot, fields in self._holders.items() if charge.traced_field in fields]
+        traced = [slot for slot, fields in self._holders.items() if fault.traced_field in fields]
         try:
-            has_no_peer = len(traced) == self._lineup.size and self._lineup.without(traced) is None
-            if not charge.replayer.runner.sharded and not has_no_peer:
-                guilty = self._search.run(self._guesses(), self._convicts)
+            has_no_peer = len(traced) == self._builder.size and self._builder.without(traced) is None
+            if fault.replayer.may_experiment and not fault.replayer.runner.sharded and not has_no_peer:
+                guilty = self._search.run(self._guesses(), self._is_guilty)
                 self.was_chance = not self._search.fails_again
-                self._precedents.lone_culprits.update([contents] if guilty and contents is not None else [])
+                self._earlier.lone_culprits.update([contents] if guilty and contents is not None else [])
                 return guilty
         except NeedsCollective:
             pass
@@ -107,84 +106,84 @@ class Inquiry:
         return sorted({*certain, *traced})
 
     def _contents_if_alone(self) -> int | None:
-        if self._lineup.size > 1 or not containers.tensors_in(batch := self._kept.batch):
+        if self._builder.size > 1 or not containers.tensors_in(batch := self._kept.batch):
             return None
         contents = samples.checksum(batch)
-        return contents if samples.checksum(self._lineup.without(())) == contents else None
+        return contents if samples.checksum(self._builder.without(())) == contents else None
 
     # Samples that are not finite
 
     def _bad_fields(self, batch: Any) -> Fields:
-        return batches.nonfinite_fields(batch).intersection(self._charge.fields)
+        return batches.nonfinite_fields(batch).intersection(self._fault.fields)
 
     def _find_holders(self) -> None:
-        lineup, batch = self._lineup, self._kept.batch
-        rows = batches.nonfinite_rows(batch, self._charge.fields)
-        for slots in (lineup.slots_of(rows), range(lineup.size)):  # A collate function may sort its samples.
+        builder, batch = self._builder, self._kept.batch
+        rows = batches.nonfinite_rows(batch, self._fault.fields)
+        for slots in (builder.slots_of(rows), range(builder.size)):  # A collate function may sort its samples.
             found = {slot: self._fields_of(slot) for slot in slots if slot not in self._known}
             self._holders = {slot: fields for slot, fields in found.items() if fields}
-            if 0 < len(rows) <= len(self._holders) + len(self._known) or not self._charge.may_replay:
+            if 0 < len(rows) <= len(self._holders) + len(self._known) or not self._fault.may_replay:
                 break
-        harmless = [slot for slot, fields in self._holders.items() if self._precedents.always(fields, is_guilty=False)]
+        harmless = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, is_guilty=False)]
         self._holders = {slot: fields for slot, fields in self._holders.items() if slot not in harmless}
 
     def _fields_of(self, slot: int) -> Fields:
-        lineup = self._lineup
-        if isinstance(lineup, RowLineup):
-            return self._bad_fields(lineup.around([slot], ())[0])
+        builder = self._builder
+        if isinstance(builder, RowBatchBuilder):
+            return self._bad_fields(builder.around([slot], ())[0])
         for fetch in range(_FETCHES):
             if fetch:
-                lineup.fetch_anew(slot)
-            if not samples.nonfinite_values(lineup.sample(slot)):
+                builder.fetch_anew(slot)
+            if not samples.nonfinite_values(builder.sample(slot)):
                 return frozenset()
-        return self._bad_fields(lineup.build(lineup.keys_alone(slot)))
+        return self._bad_fields(builder.build(builder.keys_alone(slot)))
 
     # Replays
 
     def _guesses(self) -> Iterator[Sequence[int]]:
-        lineup, charge = self._lineup, self._charge
+        builder, fault = self._builder, self._fault
         first = sorted({*self._known, *self._holders})
         yield first
-        if lineup.size == 1:
+        if builder.size == 1:
             yield [0]
-        elif charge.usual.max_grad_norm is not None:
-            yield lineup.slots_of(batches.outstanding_rows(self._kept.batch))
+        elif fault.usual.max_grad_norm is not None:
+            yield builder.slots_of(batches.outstanding_rows(self._kept.batch))
         elif not self._kept.why_not_replayable():
             for rows in self._traced_rows():
-                yield sorted({*first, *lineup.slots_of(rows)})
+                yield sorted({*first, *builder.slots_of(rows)})
 
     def _traced_rows(self) -> list[tuple[int, ...]]:
-        charge = self._charge
-        tracer = (ErrorTracer if charge.replayer.errors else Tracer)(charge.replayer.model, charge.deadline)
-        charge.replayer.run(self._kept, tracer, replace(charge.usual, batch=None))
+        fault = self._fault
+        tracer = tracer_for(fault.replayer, fault.deadline)
+        fault.replayer.run(self._kept, tracer, replace(fault.usual, batch=None))
         if (taint := tracer.culprit) is None:
             return []
         guesses = taint.rows + (taint.origin.earlier.rows if taint.origin.earlier else ())
         return [rows for _, rows in sorted(guesses, key=lambda guess: (not guess[0], len(guess[1])))]
 
-    def _convicts(self, slot: int, suspects: Sequence[int]) -> bool:
+    def _is_guilty(self, slot: int, suspects: Sequence[int]) -> bool:
         if slot in self._known:
             return True
         if (fields := self._holders.get(slot)) is not None:
-            if not self._precedents.always(fields, is_guilty=True):
-                self._precedents.add(fields, is_guilty := self._search.is_guilty(slot, suspects, by_any_draw=False))
+            if not self._earlier.always(fields, is_guilty=True):
+                self._earlier.add(fields, is_guilty := self._search.is_guilty(slot, suspects, by_any_draw=False))
                 return is_guilty
             return True
-        if self._charge.only_nonfinite or (self._charge.is_input and not self._is_nonfinite_alone(slot)):
+        if self._fault.only_nonfinite or (self._fault.is_input and not self._is_nonfinite_alone(slot)):
             return False
-        is_op = not self._charge.is_input and self._charge.usual.max_grad_norm is None
-        if is_op and isinstance(self._lineup, SampleLineup) and self._lineup.has_passed(slot):
+        is_op = not self._fault.is_input and self._fault.usual.max_grad_norm is None
+        if is_op and isinstance(self._builder, SampleBatchBuilder) and self._builder.has_passed(slot):
             self.was_healthy_before = True
             return False
         return self._search.is_guilty(slot, suspects)
 
     def _is_nonfinite_alone(self, slot: int) -> bool:
         """If a batch is padded with NaN, that is not the fault of its longest sample."""
-        lineup = self._lineup
-        if isinstance(lineup, RowLineup):
+        builder = self._builder
+        if isinstance(builder, RowBatchBuilder):
             return True
         for _ in range(_FETCHES):
-            lineup.fetch_anew(slot)
-            if not samples.nonfinite_values(lineup.build(lineup.keys_alone(slot))):
+            builder.fetch_anew(slot)
+            if not samples.nonfinite_values(builder.build(builder.keys_alone(slot))):
                 return False
         return True
