@@ -64,6 +64,7 @@ def test_one_document_without_a_score():
     show(guard)
     (incident,) = guard.incidents
     assert (incident.cause.phase, incident.action, incident.count) == ("input", "skip", 2)
+    assert incident.samples == (BAD_DOCUMENT,)
     assert "batch['score']" in incident.cause.evidence
     assert is_finite(model)
 
@@ -76,4 +77,5 @@ def test_one_document_whose_answer_is_cut_off():
     show(guard)
     (incident,) = guard.incidents
     assert (incident.cause.op, incident.cause.file, incident.count) == ("div", __file__, 2)
+    assert incident.samples == (BAD_DOCUMENT,)
     assert_same_weights(model, train(records))

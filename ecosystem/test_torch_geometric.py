@@ -57,5 +57,7 @@ def test_one_graph_with_a_missing_feature():
     show(guard)
     (incident,) = guard.incidents
     assert (incident.cause.phase, incident.action, incident.count) == ("input", "skip", 3)
+    assert incident.samples == (BAD_GRAPH,)
+    assert "batch['x']" in incident.cause.evidence
     assert is_finite(model)
     assert is_finite(Regressor.load_from_checkpoint(path))

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -28,6 +29,11 @@ class Finding:
     def adding(self, *facts: tuple[str, str | None]) -> Self:
         """The same with more facts. Empty ones are left out."""
         return type(self)(self.headline, (*self.facts, *((label, text) for label, text in facts if text)))
+
+    def inserting(self, fact: Fact, before: Collection[str]) -> Self:
+        """The same with `fact` ahead of the first that has one of the labels in `before`, or else last."""
+        place = next((index for index, (label, _) in enumerate(self.facts) if label in before), len(self.facts))
+        return type(self)(self.headline, self.facts[:place]).adding(fact, *self.facts[place:])
 
     def without(self, label: str) -> Self:
         return type(self)(self.headline, tuple(fact for fact in self.facts if fact[0] != label))

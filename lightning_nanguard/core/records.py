@@ -155,8 +155,9 @@ class Incident:
     def __str__(self) -> str:
         when = f"{_BATCH_OF[self.stage]} {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
         affected = f"{wording.count(len(self.parameters), 'parameter')}: {wording.listing(self.parameters)}"
-        finding = finding_of(self.cause).adding(
-            ("Samples", self._blame.describe(self.count)),
+        samples = ("Samples", self._blame.describe(self.count))
+        finding = finding_of(self.cause).inserting(samples, before=("In fp32", "Patch", "Upstream", "No patch"))
+        finding = finding.adding(
             ("When", f"{self.count:,} times, first at {when}" if self.count > 1 else when),
             ("Affected", affected if self.parameters else None),
             ("Guard", self._outcome),

@@ -197,4 +197,7 @@ def named_tensors(value: Any, root: str = "batch") -> dict[str, Tensor]:
 def expression(value: Any, path: Path, root: str = "batch") -> str:
     if isinstance(value, Mapping) and len(path) > 1 and type(path[0]) is Attribute and type(path[1]) is str:
         path = path[1:]  # The dict in which a mapping keeps its items.
+    elif hasattr(type(value), "__getitem__") and len(path) > 1 and type(path[-1]) is str:
+        is_private = all(type(key) is Attribute and key.startswith("_") for key in path[:-1])
+        path = path[-1:] if is_private else path  # As with a graph of torch_geometric.
     return root + "".join(f".{key}" if type(key) is Attribute else f"[{key!r}]" for key in path)

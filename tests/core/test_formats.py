@@ -30,6 +30,8 @@ def test_callback_state(sample):
 
 def test_incident_folders(sample):
     first, second = map(incidents.read, incidents.find(str(sample)))
+    if sample.name != "v1":
+        assert (first.samples, first.stage) == ((2,), "train")
     assert (first.cause.op, first.cause.rows, second.count) == ("log", (BAD_ROW,), 2)
     assert "shift = gate[:, :1].log()" in str(first)
     cause = replay(first.path, Model())

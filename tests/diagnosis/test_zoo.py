@@ -75,6 +75,8 @@ def test_a_failure_is_survived_and_explained(name):
     if truth["first_bad_batch"] is not None:
         lag = 2 if cause.phase == "optimizer" else 0
         assert 0 <= incident.total_batch_idx - truth["first_bad_batch"] <= lag
+    if truth["first_bad_batch"] == 0 and truth["persistent"]:
+        assert not incident.samples
     assert truth["module"] in (None, cause.module)
     assert truth["rows"] in (None, list(cause.rows or ()))
     if cause.phase in ("forward", "backward"):

@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from lightning_nanguard.core import wording
@@ -130,7 +131,8 @@ def _culprits(flow: Flow, cause: Cause) -> list[Op]:
 def _with_patch(cause: Cause, candidate: Candidate, measured: str, rows: tuple[int, ...] | None) -> Cause:
     file = candidate.file
     patch = file.diff(candidate.text)
-    fix = advice.tested(str(file.root) if patch else None, candidate.moves_activation, rows, bool(cause.fp32_modules))
+    root = "the working directory" if file.root == Path.cwd() else str(file.root)
+    fix = advice.tested(root if patch else None, candidate.moves_activation, rows, bool(cause.fp32_modules))
     finding = (
         finding_of(cause).without("No fix").adding((PATCH, _changed_lines(candidate, cause)), ("Tested", measured))
     )

@@ -124,6 +124,8 @@ class SampleFinder:
                 found.notes.failed(f"made anew, the batch lacks {wording.listing(lacking)}")
                 found.is_repaired = False
                 return
+            if not (self._history.applied or fault.is_input) and len(guilty) > max(1, builder.size // 4):
+                guilty = []  # With no healthy step to compare with, so many point to the code.
             if test.was_chance:
                 found.notes.was_chance(fault.is_input)
             elif not guilty and test.was_healthy_before:
