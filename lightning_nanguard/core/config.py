@@ -18,10 +18,10 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _read_exponent(value: Any) -> Any:
+def _read_count(value: Any) -> Any:
     """YAML takes `1e4` for text."""
     is_exponent = isinstance(value, str) and re.fullmatch(r"\s*\d+\.?\d*e\+?\d+\s*", value, re.IGNORECASE)
-    return float(value) if is_exponent else value
+    return float(value) if is_exponent else _refuse_bool(value)
 
 
 def _lower_case(value: Any) -> Any:
@@ -32,7 +32,7 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Int = Annotated[int, BeforeValidator(_refuse_bool), BeforeValidator(_read_exponent), Field(lt=2**63)]
+_Int = Annotated[int, BeforeValidator(_read_count), Field(lt=2**63)]
 _Float = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 
 

@@ -48,6 +48,7 @@ def test_event_data(sample):
     assert shown["heat"]["names"] == [name for name, _ in Model().named_parameters()]
     assert {"weight_norm", "output_peak"} <= set(shown["channels"])
     assert len(shown["incidents"]) == 2
+    assert ("Sample 2" in shown["incidents"][0]["details"]) == (sample.name != "v1")
 
 
 def test_keys_that_a_stored_state_lacks_take_their_defaults(sample):
