@@ -105,8 +105,8 @@ class StateCheck:
                     root = (
                         f"{label}{key}" if table.kind == "attributes" else f"{label}[{names.get(id(key), key)!r:.200}]"
                     )
-                    for path, leaf in containers.leaves(entry):
-                        if isinstance(leaf, Tensor | float) and id(leaf) not in names:
-                            found[containers.expression(entry, path, root)] = leaf
+                    found |= containers.named_leaves(
+                        entry, root, lambda leaf: isinstance(leaf, Tensor | float) and id(leaf) not in names
+                    )
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
         return held, {name: value for name, value in found.items() if name not in held}

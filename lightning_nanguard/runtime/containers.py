@@ -190,14 +190,27 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def named_tensors(value: Any, root: str = "batch") -> dict[str, Tensor]:
-    """Each tensor in `value`, by the expression that reaches it."""
-    return {expression(value, path, root): leaf for path, leaf in leaves(value) if isinstance(leaf, Tensor)}
+    return named_leaves(value, root, lambda leaf: isinstance(leaf, Tensor))
 
 
-def expression(value: Any, path: Path, root: str = "batch") -> str:
+def named_leaves(value: Any, root: str, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """The wanted leaves of `value`, by the expression that reaches each. No two share a name."""
+    found: dict[str, Any] = {}
+    for path, leaf in leaves(value):
+        if is_wanted(leaf):
+            name = _expression(root, _public_path(value, path))
+            found[_expression(root, path) if name in found else name] = leaf
+    return found
+
+
+def _public_path(value: Any, path: Path) -> Path:
     if isinstance(value, Mapping) and len(path) > 1 and type(path[0]) is Attribute and type(path[1]) is str:
-        path = path[1:]  # The dict in which a mapping keeps its items.
-    elif hasattr(type(value), "__getitem__") and len(path) > 1 and type(path[-1]) is str:
+        return path[1:]  # The dict in which a mapping keeps its items.
+    if hasattr(type(value), "__getitem__") and len(path) > 1 and type(path[-1]) is str:
         is_private = all(type(key) is Attribute and key.startswith("_") for key in path[:-1])
-        path = path[-1:] if is_private else path  # As with a graph of torch_geometric.
+        return path[-1:] if is_private else path  # As with a graph of torch_geometric.
+    return path
+
+
+def _expression(root: str, path: Path) -> str:
     return root + "".join(f".{key}" if type(key) is Attribute else f"[{key!r}]" for key in path)

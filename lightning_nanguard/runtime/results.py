@@ -16,12 +16,9 @@ def of_output(output: Any, batch: Sequence[Tensor]) -> dict[str, Tensor]:
     """`batch` holds the tensors that the step got. Those that it only hands on, such as labels, are no results."""
     with internals.unseen_by_modes():
         given = set(map(_memory, batch)) - {None}
-        found = {path: _as_tensor(leaf) for path, leaf in containers.leaves(output)}
-        return {
-            f"`{containers.expression(output, path, 'output')}`": tensor
-            for path, tensor in found.items()
-            if tensor is not None and _memory(tensor) not in given
-        }
+        leaves = containers.named_leaves(output, "output", lambda leaf: leaf is not None)
+        found = {f"`{name}`": _as_tensor(leaf) for name, leaf in leaves.items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None and _memory(tensor) not in given}
 
 
 def _as_tensor(value: Any) -> Tensor | None:

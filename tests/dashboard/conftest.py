@@ -56,10 +56,13 @@ def open_tab(page):
             page.goto("about:blank")
             problems.clear()
         urls.append(url)
+        tab = page.frame_locator("iframe")
+        if "nanguard.run=" in page.url and "run" in place:  # Or the last test's view of the run would pass for this.
+            page.goto(f"{url}#nanguard")
+            shows(tab, "overview")
         page.set_viewport_size({"width": size[0], "height": size[1]})
         pairs = urlencode({f"nanguard.{key}": value for key, value in place.items()}, quote_via=quote)
         page.goto(f"{url}#nanguard&{pairs}".rstrip("&"))
-        tab = page.frame_locator("iframe")
         if "run" in place:
             shows(tab, f"{place['run']} {place.get('steps', '[0-9-]+')} {place.get('channel', '')}")
         return tab

@@ -147,9 +147,12 @@ def test_evaluation_with_several_loaders(stage):
     loaders = [DataLoader(Table(24, {3: "input"}), 8), DataLoader(Table(64, {17: "forward"}), batch_sampler=Unsized())]
     for _ in range(2):
         getattr(make_trainer(guard), stage)(Reader(), loaders)
-    assert [incident.samples for incident in guard.incidents] == [(3,), (17,)]
     found = [(line["stage"], line["loader"], line["index"], line["count"]) for line in listed()]
-    assert found == [(stage, 0, 3, 2), (stage, 1, 17, 2)]
+    if stage == "predict":  # It is never given an altered batch, so a finite sample cannot be tested.
+        assert found == [(stage, 0, 3, 2)]
+    else:
+        assert found == [(stage, 0, 3, 2), (stage, 1, 17, 2)]
+    assert [incident.samples for incident in guard.incidents] == [(3,), () if stage == "predict" else (17,)]
 
 
 def test_batches_of_one_sample():

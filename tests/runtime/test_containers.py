@@ -82,3 +82,19 @@ def test_modules_datasets_and_iterators_are_not_looked_into():
 def test_walking_without_a_change_returns_the_value_itself():
     value = {"a": [torch.ones(1)]}
     assert containers.walk(value, lambda path, leaf: leaf) is value
+
+
+class Graph:
+    """A batch of torch_geometric keeps each field's offsets under the field's own name."""
+
+    def __init__(self, x):
+        self._fields, self._offsets = {"x": x}, {"x": torch.tensor([0, 1])}
+
+    def __getitem__(self, name):
+        return self._fields[name]
+
+
+def test_a_tensor_does_not_hide_another_of_the_same_key():
+    named = containers.named_tensors(graph := Graph(torch.ones(1)))
+    assert list(named) == ["batch['x']", "batch._offsets['x']"]
+    assert named["batch['x']"] is graph["x"]

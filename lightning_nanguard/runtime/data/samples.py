@@ -93,11 +93,7 @@ def pick_ids(fields: Iterator[tuple[containers.Path, Any]]) -> Ids:
 
 def nonfinite_values(sample: Any) -> dict[str, Any]:
     """The tensors, arrays and numbers in a sample that are not finite, by the expression that reaches each."""
-    return {
-        containers.expression(sample, path, "sample"): leaf
-        for path, leaf in containers.leaves(sample)
-        if _is_nonfinite(leaf)
-    }
+    return containers.named_leaves(sample, "sample", _is_nonfinite)
 
 
 def _is_nonfinite(leaf: Any) -> bool:

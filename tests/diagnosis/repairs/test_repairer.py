@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import signal
 import subprocess
 import time
@@ -139,7 +140,7 @@ def test_probabilities_that_saturate_get_no_clamp():
 def test_a_bad_input_gets_no_patch():
     cause = first_incident(script("return F.l1_loss(self.net(x), y)", "x[row] = math.nan")).cause
     assert (cause.phase, cause.patch) == ("input", None)
-    assert "atch " not in cause.evidence
+    assert not re.search(r"\b[Pp]atch\b", cause.evidence)
 
 
 @pytest.mark.parametrize(
