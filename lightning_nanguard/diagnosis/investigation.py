@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.core.records import Cause, finding_of, with_facts
+from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
@@ -136,9 +136,7 @@ class Investigation:
             return cause
         cause = with_facts(cause, ("Weights", growth))
         if growth and not rows.are_few:
-            finding = finding_of(cause)
-            finding = replace(finding, headline=f"an update wrecked the weights, and then {finding.headline}")
-            cause = replace(cause, advice=advice.WRECKED, _finding=finding)
+            cause = findings.blame_update(cause)
             return self._repair(cause, "weights") if experiment else cause
         if not experiment:
             return cause

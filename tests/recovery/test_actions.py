@@ -62,6 +62,29 @@ def test_finite_wrecked_weights_roll_back_after_patience_and_the_report_says_why
     assert str(incident).startswith("NanGuard: an update wrecked the weights")
 
 
+def test_a_wreck_that_shows_in_few_rows_is_not_blamed_on_their_data():
+    class Counts(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch, batch_idx):
+            return (batch * self.weight).exp().mean()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.weight.data *= 1000 if batch_idx == 12 else 1
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-3)
+
+    batches = [torch.tensor([1.0, *[-1.0] * 7]).roll(shift) for shift in range(25)]
+    (incident,) = guarded(Counts(), batches, guard=QUICK).incidents
+    assert (incident.action, len(incident.cause.rows)) == ("rollback", 1)
+    saved = Path(incident.path, "report.md").read_text()
+    assert "NanGuard: an update wrecked the weights, and then `exp`" in saved
+    assert "Look at the data" not in saved
+
+
 def test_each_repeat_goes_further_back_until_the_run_halts():
     history = History()
     error = halted(Model(), make_batches(60), Sabotage([42, 44, 46, 48]), history, guard={"snapshot_every_n_steps": 10})
