@@ -32,7 +32,7 @@ def _stacked(results: list[Any]) -> Any:
     return tree_map(lambda *items: None if items[0] is None else torch.stack(items), *results)
 
 
-def _map(function: _Function, inputs: Sequence[Tensor], others: Sequence[Any]) -> Any:
+def _map(function: _Function, inputs: Sequence[Tensor], others: Sequence[Any], **hints: Any) -> Any:
     return _stacked([function(*row, *others) for row in zip(*inputs, strict=True)])
 
 

@@ -10,7 +10,7 @@ from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedEr
 from tests.helpers import ROOT, assert_identical, is_finite, make_trainer, ours
 
 NAMES = sorted(path.stem for path in (ROOT / "tests/zoo").glob("[a-z]*.py"))
-BY_CHANCE = ["frozen_text_branch", "normalized_weight_rows"]
+BY_CHANCE = ["fp16_clamp_rounds_to_one", "frozen_text_branch", "normalized_weight_rows"]
 HEALTHY = [name for name in NAMES if name.startswith("healthy")]
 
 
@@ -60,7 +60,7 @@ def test_a_failure_is_survived_and_explained(name):
     case, guard = load(name), NanGuardCallback()
     truth = case.TRUTH
     if name in BY_CHANCE and not fails_as_stated(case):
-        pytest.skip("this build of torch draws or rounds otherwise")
+        pytest.skip("this build of torch draws, rounds or differentiates otherwise")
     model, halted = train(case, guard)
 
     assert halted if truth["phase"] == "state" else is_finite(model.state_dict())

@@ -128,7 +128,7 @@ MODELS = {
     "complex": Complex,
     "tied": Tied,
     "lazy": Lazy,
-    "TorchScript": Scripted,
+    **({"TorchScript": Scripted} if hasattr(torch.jit, "script") else {}),
     "none or a dict": Returning,
     "dataloader_iter": Iterating,
     "compiled": lambda: compiled(Model(batch_norm=True)),

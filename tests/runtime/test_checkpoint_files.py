@@ -64,6 +64,8 @@ def test_classes_in_the_file_are_neither_needed_nor_run(capsys):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_bare_state_dict_of_any_size_and_dtype(zipped, capsys):
+    if not zipped and torch.__version__ >= "2.16":
+        pytest.skip("torch no longer loads that format safely")
     weights = dict.fromkeys(map(str, range(10_001)), torch.zeros(1)) | {"n": torch.ones(1, dtype=torch.int8)}
     weights["evil\x1b[2J"] = torch.tensor([math.nan]).bfloat16()
     torch.save(weights, "weights.pt", _use_new_zipfile_serialization=zipped)

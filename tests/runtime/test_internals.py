@@ -5,6 +5,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torchmetrics import SumMetric
@@ -73,8 +74,12 @@ def test_a_custom_function_is_known_by_its_node():
     assert internals.custom_function_name(Same.apply(torch.ones((), requires_grad=True)).grad_fn) == "Same"
 
 
-def test_a_modules_links_and_a_scripted_modules_buffers():
+def test_a_modules_links():
     assert set(internals.LINKS_TO_OTHERS) <= set(vars(Model()))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+def test_a_scripted_modules_buffers():
     scripted = torch.jit.script(nn.BatchNorm1d(2))
     table = internals.buffer_table(scripted)
     table["running_mean"] = torch.full((2,), 3.0)

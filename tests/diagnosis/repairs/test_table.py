@@ -1,6 +1,7 @@
 """Each kind of bug, in its usual spellings: the patch is the one expected, and it cures the run."""
 
 import pytest
+import torch
 
 from tests.diagnosis.repairs.scripts import added, git_apply, load, script, train, write
 
@@ -191,6 +192,8 @@ CASES = [
 
 @pytest.mark.parametrize(("step", "spoil", "expected", "options"), CASES)
 def test_the_patch_cures_the_run(step, spoil, expected, options):
+    if "clamp(max=1 - 1e-6)" in step and torch.__version__ >= "2.16":
+        pytest.skip("there `clamp` passes no gradient at its bound, so nothing fails")
     precision = options.get("precision", "32-true")
     path = write(script(step, spoil, **{key: value for key, value in options.items() if key != "precision"}))
     incident = train(load(path), precision=precision)[0].incidents[0]
