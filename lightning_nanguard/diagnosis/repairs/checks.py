@@ -9,7 +9,7 @@ import torch
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.repairs.candidates import Candidate
-from lightning_nanguard.diagnosis.repairs.flow import Flow
+from lightning_nanguard.diagnosis.repairs.flow import Flow, Op
 from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Result, Variation
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -63,6 +63,7 @@ class Checks:
         self._loss = math.nan
         self._healthy: dict[MicroBatch, Result] = {}
         self._failing_now: list[MicroBatch] = []
+        self._can_compare = False
 
     def _run(self, micro_batch: MicroBatch, mode: ReplayMode | None = None, in_fp32: bool = False) -> Result:
         variation = replace(self._variation, dtype=torch.float32) if in_fp32 else self._variation
@@ -74,16 +75,19 @@ class Checks:
             self._loss = result.loss
         return result.failure is not None
 
-    def record_healthy(self, healthy: Sequence[MicroBatch]) -> Flow | None:
-        """Return the flow of the latest that is still finite."""
+    def record_healthy(self, healthy: Sequence[MicroBatch], culprit: Op) -> Flow | None:
+        """Return the flow of the latest that is still finite and runs the culprit's line."""
         usual = None
         for micro_batch in reversed(healthy):
             flow = None if usual else Flow(self._deadline)
             if (result := self._run(micro_batch, flow)).failure is None:
-                self._healthy[micro_batch], usual = result, usual or flow
+                self._healthy[micro_batch] = result
                 self._sizes.append(_size(result))
+                if flow is not None and (culprit.numpy_error or any(op.line == culprit.line for op in flow.ops)):
+                    usual = flow
             else:
                 self._failing_now.append(micro_batch)
+        self._can_compare = usual is not None
         return usual
 
     @property
@@ -91,8 +95,8 @@ class Checks:
         return math.isfinite(self._loss)
 
     def can_judge(self, candidate: Candidate) -> bool:
-        """Without a healthy batch, only an exact edit can be trusted, or one that is seen to leave the loss alone."""
-        return bool(self._healthy) or candidate.kind != "bound" or self.loss_is_finite
+        """Unless a healthy batch runs the line, only an exact edit is trusted, or one that leaves the loss alone."""
+        return self._can_compare or candidate.kind != "bound" or self.loss_is_finite
 
     def judge(self, candidate: Candidate) -> Verdict:
         try:
@@ -111,7 +115,7 @@ class Checks:
             return Verdict(False)
         may_move = _tolerance(candidate)
         if candidate.kind == "bound":  # It moves the value at the edge, if only a little.
-            may_move *= 100 if self._healthy else 10
+            may_move *= 100 if self._can_compare else 10
         if abs(step.loss - self._loss) > may_move * max(
             abs(self._loss), _upper(self._sizes).loss if self._sizes else 0
         ):

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_nanguard.diagnosis.repairs.flow import Op, Values
+from lightning_nanguard.diagnosis.repairs.flow import Op, Operand, Values
 
 SATURATING = ("softmax", "safe_softmax", "sigmoid")
 """The ops whose result rounds to 0 or 1 while their input is still ordinary."""
 _HAS_DOMAIN = re.compile(r"x?log(1p|y|2|10)?|r?sqrt|square|pow|div|reciprocal|a(cos|sin|tanh)|lgamma")
+_NEVER_NEGATIVE = re.compile(r"(linalg_vector_)?norm|std|var|sqrt|abs|exp|relu|sigmoid|softplus|(safe_)?softmax")
+_KEEPS_SIGN = re.compile(r"sum|mean|a?max|add|mul|div|to_copy|clone")
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,20 @@ def by_tensor(evidence: Evidence) -> bool:
 
 
 def by_magnitude(evidence: Evidence) -> bool:
-    """A floor suits only a divisor that is never negative."""
-    return by_tensor(evidence) and all(values.low >= 0 for values in evidence.last_operands)
+    """A floor suits only a divisor that is never negative. A few batches cannot show that of a mean, say."""
+    if not by_tensor(evidence) or any(values.low < 0 for values in evidence.last_operands):
+        return False
+    return all(_is_magnitude(operand, depth=8) for operand in evidence.op.inputs[-1:])
+
+
+def _is_magnitude(operand: Operand, depth: int) -> bool:
+    if (op := operand.producer) is None or not depth:
+        return operand.values.low >= 0
+    is_square = op.name == "pow" and op.numbers.get("exponent", 1) % 2 == 0
+    if is_square or _NEVER_NEGATIVE.fullmatch(op.name):
+        return True
+    keeps_sign = _KEEPS_SIGN.fullmatch(op.name) and op.numbers.get("other", 0) >= 0
+    return bool(keeps_sign) and all(_is_magnitude(each, depth - 1) for each in op.inputs)
 
 
 def is_root(evidence: Evidence) -> bool:

@@ -92,11 +92,11 @@ class Repairer:
         """The first edit that passes and what was measured, or else why there is none."""
         if not culprits or culprits[0].place is None:
             return None, "the op was not found in your own code"
-        usual = checks.record_healthy(list(self._healthy))
+        usual = checks.record_healthy(list(self._healthy), culprits[0])
         tried, nearest, untried = 0, "", ""
         for candidate in Candidates(flow, culprits, usual, checks.loss_is_finite, self._started):
             if not checks.can_judge(candidate) or (candidate.kind == "bound" and not takes_bounds):
-                untried = "a bound could hide the bug, and no batch is healthy to test one on"
+                untried = "a bound could hide the bug, and no healthy batch runs this line to test one on"
                 continue
             if (verdict := checks.judge(candidate)).passes:
                 return candidate, verdict.measured

@@ -109,7 +109,13 @@ def test_a_zoo_patch_applies_with_git(name):
         pytest.param(
             "return F.l1_loss(self.net(x), y.log())", "y[:, 0] = 1e-35; y[row, 1] = 0", "changes", id="changes healthy"
         ),
-        pytest.param(LOG_OF_ZERO[0], "y[:, 1] = 0", "no batch is healthy", id="every batch fails"),
+        pytest.param(LOG_OF_ZERO[0], "y[:, 1] = 0", "no healthy batch runs", id="every batch fails"),
+        pytest.param(
+            "late = (self.net(x) - 8).log().mean() if batch_idx > 3 else 0\nreturn self.net(x).std() + late / 999",
+            "",
+            "no healthy batch runs",
+            id="a term that starts late",
+        ),
         pytest.param(
             "return F.mse_loss(self.net(x).abs().pow(0.3), y)", "x[:] = 0", "leaves no gradient", id="stops learning"
         ),
@@ -135,6 +141,13 @@ def test_probabilities_that_saturate_get_no_clamp():
     assert incident.cause.patch is None
     assert "`softmax` (train.py:" in incident.cause.evidence
     assert "log_softmax" in incident.cause.advice
+
+
+def test_a_divisor_that_could_be_negative_gets_no_floor():
+    step = "return F.l1_loss(self.net(x / x.mean(1, keepdim=True)), y)"
+    patch = first_incident(script(step, "x += 2; x[:, 0] -= 3; x[row] = 0")).cause.patch
+    assert "masked_fill" in added(patch)
+    assert "clamp" not in patch
 
 
 def test_a_bad_input_gets_no_patch():
