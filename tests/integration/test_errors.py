@@ -259,6 +259,26 @@ def test_a_bug_in_the_code_that_handles_missing_labels_is_no_tie(step, kind):
         guarded(Buggy(), make_batches(3, {1: "input"}))
 
 
+def test_a_shape_bug_that_only_a_missing_label_shows_is_no_tie():
+    class Buggy(Model):
+        def training_step(self, batch, batch_idx):
+            y = batch[0][:, 1]
+            return (self.net(batch[0].nan_to_num())[~y.isnan(), 0] - y).square().mean()
+
+    with pytest.raises(RuntimeError, match="must match the size"):
+        guarded(Buggy(), make_batches(3, {1: "input"}))
+
+
+def test_a_check_that_selects_the_nonfinite_values_is_a_tie():
+    class Checks(Model):
+        def training_step(self, batch, batch_idx):
+            if len(batch[0][batch[0].isnan()]):
+                raise ValueError("NaN in the input")
+            return self.loss(batch)
+
+    assert guarded(Checks(), make_batches(3, {1: "input"})).stats.skipped_steps == 1
+
+
 def test_in_a_compiled_step():
     def checked(out, y):
         loss = F.mse_loss(out, y)

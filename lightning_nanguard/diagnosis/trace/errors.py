@@ -32,6 +32,10 @@ def _computes(op: Any) -> bool:
     return not op.is_view and "empty" not in op_name(op)
 
 
+def _selects(op: Any) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 class ErrorTracer(Tracer):
     """Blames an exception on the last non-finite value that the step touched, unless it is a mask or was filtered out.
 
@@ -41,6 +45,8 @@ class ErrorTracer(Tracer):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._last: Taint | None = None
+        self.filters: list[Tensor] = []
+        """The masks by which it selected, in order."""
 
     def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
         super().prepare(module_contents, batch)
@@ -50,8 +56,10 @@ class ErrorTracer(Tracer):
         if not _computes(op):
             return super().call(op, args, kwargs, named, written)
         self._touch([tensor for tensor in tensors_in(named) if not any(tensor is each for each in written)])
+        if _selects(op):
+            self.filters += [mask.clone() for mask in tensors_in(args) if mask.dtype is torch.bool]
         result = super().call(op, args, kwargs, named, written)
-        if torch.Tag.dynamic_output_shape in op.tags and any(map(tensors.is_float, tensors_in(result))):
+        if _selects(op) and any(map(tensors.is_float, tensors_in(result))):
             self._last = None
         self._touch(tensors_in(result))
         return result
@@ -106,16 +114,26 @@ def _clean_in_place(holder: Any, fill: Fill) -> None:
 
 
 class _CleanReplay(ReplayMode):
-    def __init__(self, deadline: Deadline, fill: Fill) -> None:
+    """What the step had filtered out stays out. Or a bug in its shapes would seem to be cured."""
+
+    def __init__(self, deadline: Deadline, fill: Fill, filters: list[Tensor]) -> None:
         super().__init__(deadline)
-        self._fill = fill
+        self._fill, self._filters = fill, iter(filters)
 
     def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
         super().prepare(module_contents, batch)
         _clean_in_place(batch, self._fill)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
+        if _selects(op):
+            args = containers.map_tensors(args, self._as_before)
         return _call_cleanly(self._fill, op, args, kwargs)
+
+    def _as_before(self, mask: Tensor) -> Tensor:
+        before = next(self._filters, None) if mask.dtype is torch.bool else None
+        if before is None or before.shape != mask.shape or not before.any():
+            return mask
+        return mask & before
 
 
 class WithoutNonFinite(internals.TorchDispatchMode):
@@ -152,7 +170,7 @@ def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline:
     try:
         result = replayer.run(micro_batch, tracer := ErrorTracer(replayer.model, deadline), whole)
         if result.failure is not None and tracer.culprit is not None:
-            found = _find_cure(replayer, micro_batch, deadline, result.has_communicated)
+            found = _find_cure(replayer, micro_batch, deadline, tracer.filters, result.has_communicated)
     except Exception as other:
         if came_from_compiled_code(error) and not came_from_compiled_code(other):
             return tie(replayer, micro_batch, other, deadline)
@@ -162,10 +180,12 @@ def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline:
     return found
 
 
-def _find_cure(replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, has_communicated: bool) -> Tie | None:
+def _find_cure(
+    replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, filters: list[Tensor], has_communicated: bool
+) -> Tie | None:
     for fill in _FILLS:
         try:
-            result = replayer.run(micro_batch, _CleanReplay(deadline, fill), Variation(until_error=True))
+            result = replayer.run(micro_batch, _CleanReplay(deadline, fill, filters), Variation(until_error=True))
         except NeedsCollective:  # It got further than the step did.
             return Tie(fill, None, has_communicated)
         except Exception:
