@@ -12,11 +12,32 @@ from torch.optim import Optimizer
 from lightning_nanguard.runtime import fsdp_internals, internals
 from lightning_nanguard.runtime.optimizers import Table, drop_gradients, parameters_of, tables
 
+_ITEMS_SEARCHED = 100
+
 
 def named_modules(model: nn.Module, duplicates: bool = False) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules()`, under the names that they had before FSDP wrapped them."""
     for name, module in model.named_modules(remove_duplicate=not duplicates):
         yield f"{name}.".replace(fsdp_internals.PREFIX, "").removesuffix("."), module
+
+
+def unregistered_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that the model keeps in a plain dict, list or tuple, as is often done with metrics or a teacher."""
+    seen, found = set(model.modules()), dict[str, nn.Module]()
+    for prefix, owner in named_modules(model):
+        for attribute, value in vars(owner).items():
+            for name, held in _modules_in(value, f"{prefix}.{attribute}".lstrip("."), depth=2):
+                found |= dict(held.named_modules(memo=seen, prefix=name))
+    return found
+
+
+def _modules_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield name, value
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= _ITEMS_SEARCHED:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, nn.Module | dict | list | tuple) and isinstance(key, str | int):
+                yield from _modules_in(item, f"{name}[{key!r}]", depth - 1)
 
 
 def buffer_slots(model: nn.Module) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:

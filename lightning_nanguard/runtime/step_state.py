@@ -90,10 +90,13 @@ class StepState:
         self._size = sum(map(len, self._tables))
         self.slots = list(state.buffer_slots(model))
         self.buffers = Entries([(table, key) for _, table, key in self.slots])
-        metrics = [module for module in model.modules() if isinstance(module, Metric)]
+        unregistered = state.unregistered_modules(model).values()
+        metrics = [module for module in (*model.modules(), *unregistered) if isinstance(module, Metric)]
         self._metrics = [
             Entries([(vars(metric), key) for key in internals.metric_fields(metric)]) for metric in metrics
         ]
+        if slots := [(table, key) for table in map(internals.buffer_table, unregistered) for key in table]:
+            self._metrics.append(Entries(slots))  # Like a metric's state, these are put back but not judged.
         self._memory_tables = self._training.communication_memory()
 
     def mark_stale(self) -> None:

@@ -109,3 +109,22 @@ def test_a_replay_that_fails_gives_unknown_with_the_reason(misbehave, why, warns
     assert sum(why in text for text in ours(recwarn)) == warns
     assert not is_replaying()
     assert_identical(training_state(trainer), training_state(fit(Model(), without(made, [1, 3]))))
+
+
+def test_metrics_and_modules_that_are_not_registered_keep_no_trace():
+    class Hides(Model):
+        def __init__(self):
+            super().__init__()
+            self.metrics, self.teacher = {"train": [MeanMetric(nan_strategy="disable")]}, (nn.BatchNorm1d(4),)
+
+        def training_step(self, batch, batch_idx):
+            self.teacher[0](batch[0])
+            self.metrics["train"][0].update(loss := self.loss(batch))
+            return loss
+
+    faults = {2: "input", 4: "forward"}
+    made, model, plain = make_batches(8, faults), Hides(), Hides()
+    fit(model, made, NanGuardCallback())
+    fit(plain, without(made, faults))
+    assert model.metrics["train"][0].compute() == plain.metrics["train"][0].compute()
+    assert_identical(model.teacher[0].state_dict(), plain.teacher[0].state_dict())

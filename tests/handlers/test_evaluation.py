@@ -257,3 +257,25 @@ def test_a_step_that_draws_its_own_batches():
 
     (incident,) = evaluate(Drawing(), make_batches(4, {2: "forward"})).incidents
     assert (incident.batch_idx, incident.cause.op) == (2, "log")
+
+
+def test_a_step_that_adapts_the_model_with_an_optimizer_of_its_own():
+    class Adapts(Model):
+        def on_test_start(self):
+            self.own = torch.optim.Adam(self.parameters(), 0.01)
+            self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.own, 0.9)
+
+        def test_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                self.own.zero_grad()
+                self.net(batch[0]).square().mean().backward()
+                self.own.step()
+                self.schedule.step()
+            return self.loss(batch)
+
+    guard, model, plain = NanGuardCallback(), Adapts(), Adapts()
+    make_trainer(guard, inference_mode=False).test(model, loader(made := make_batches(6, {2: "forward"})))
+    make_trainer(inference_mode=False).test(plain, loader(made))
+    assert guard.incidents[0].cause.op == "log"
+    for state in (lambda each: each.state_dict(), lambda each: each.own.state_dict()):
+        assert_identical(state(model), state(plain))

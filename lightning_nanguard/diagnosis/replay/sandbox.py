@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_nanguard.runtime import internals, source, state, tensors
 from lightning_nanguard.runtime.rngs import Rngs
@@ -50,7 +52,8 @@ class ModuleContents:
         """What a replay draws from one is lost to the run."""
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._generators: list[Callable[[], None]] = []
-        for prefix, module in state.named_modules(model):
+        self.unregistered = state.unregistered_modules(model)
+        for prefix, module in (*state.named_modules(model), *self.unregistered.items()):
             if not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
                 self._keep_attributes(module, prefix, _DEPTH)
         self._by_storage: dict[int, list[Tensor]] = {}
@@ -77,8 +80,8 @@ class ModuleContents:
             if not isinstance(value, tuple):
                 self._containers[id(value)] = (value, dict(value) if isinstance(value, dict) else list(value))
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in islice(items, None if isinstance(value, dict) else _ITEMS_FOLLOWED):
-                self._keep(item, f"{name}[{key!r}]", depth - 1)
+            for place, (key, item) in enumerate(islice(items, None if isinstance(value, dict) else _ITEMS_FOLLOWED)):
+                self._keep(item, f"{name}[{place if isinstance(key, Tensor) else key!r}]", depth - 1)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= _ARRAY_BYTES:
                 self._containers[id(value)] = (value, value.copy())
@@ -141,12 +144,12 @@ def _is_unchanged(container: Any, saved: Any) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """An instance of one of the user's own classes. A library's object may belong to another thread."""
+    """An instance of one of the user's own classes, or an optimizer. A library's may belong to another thread."""
     if isinstance(value, nn.Module | type) or not hasattr(value, "__dict__") or inspect.isroutine(value):
         return False
     file = getattr(inspect.getmodule(type(value)), "__file__", None)
     is_users = type(value).__module__ == "__main__" or (file is not None and source.owner(file) == "user")
-    return is_users or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    return is_users or isinstance(value, SimpleNamespace | Optimizer | LRScheduler) or dataclasses.is_dataclass(value)
 
 
 def storage_of(tensor: Tensor) -> int | None:
@@ -164,11 +167,12 @@ def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
         stack.callback(rngs.set, rngs.get())
+        module_contents = ModuleContents(model)
         # Batch normalization writes to its statistics without the dispatcher knowing.
-        buffers = Entries([(table, key) for _, table, key in state.buffer_slots(model)])
+        tables = map(internals.buffer_table, (*model.modules(), *module_contents.unregistered.values()))
+        buffers = Entries([(table, key) for table in tables for key in table])
         buffers.capture()
         stack.callback(buffers.restore)
-        module_contents = ModuleContents(model)
         stack.callback(module_contents.restore)
         for weight in weights.values():
             stack.callback(_put_back, weight, weight.grad, weight.requires_grad)
