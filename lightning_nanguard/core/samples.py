@@ -26,9 +26,11 @@ class BadSample:
     cause: str = ""
     is_fatal: bool = True
     """Whether it cost a step."""
+    is_replaceable: bool = True
+    """Not if its batch raised with another sample in its place, as where samples come in pairs."""
     dataset_size: int | None = None
     checksum: int | None = None
-    """Of its contents, if they are the same at every fetch."""
+    """Of those of its contents that are the same at every fetch."""
     incidents: list[str] = field(default_factory=list)
     """Their ids."""
 

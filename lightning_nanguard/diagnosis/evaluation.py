@@ -12,7 +12,7 @@ from lightning_nanguard.diagnosis import differences, findings
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repeats import Repeats
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, reason
-from lightning_nanguard.diagnosis.replay.replayer import Replayer
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
 from lightning_nanguard.diagnosis.samples.guilt import Fault
 from lightning_nanguard.diagnosis.trace.errors import tie
@@ -46,7 +46,8 @@ class EvaluationDiagnoser:
         return cause
 
     def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
-        fault = Fault(replayer=self._replayer, deadline=self._deadline(), fields=fields)
+        usual = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.
+        fault = Fault(replayer=self._replayer, deadline=self._deadline(), usual=usual, fields=fields)
         with self._loop.signals.held():
             diagnosis = self._samples.find(diagnosis, fault, [micro_batch])
             if self._replayer.last_was_altered:  # So that a file that the step overwrites ends with its real results.

@@ -141,6 +141,16 @@ def hold_scheduler(stack: ExitStack, scheduler: object) -> None:
     stack.enter_context(Patch(scheduler, "state_dict", without_patches))
 
 
+def end_with_batch(stack: ExitStack, trainer: Trainer, batch: Any) -> None:
+    """After a retry, `on_train_batch_end` gets the batch that its outputs belong to."""
+
+    def with_batch(original: Wrapper, *args: Any) -> None:
+        original(*args[:-2], batch, args[-1])
+
+    for owner in (*trainer.callbacks, trainer.lightning_module):  # type: ignore[attr-defined]
+        stack.enter_context(Patch(owner, "on_train_batch_end", with_batch))
+
+
 def follow_batch_end(stack: ExitStack, trainer: Trainer, hook: Wrapper) -> None:
     """The module's own `on_train_batch_end` runs after every callback's."""
     stack.enter_context(Patch(trainer.lightning_module, "on_train_batch_end", hook))

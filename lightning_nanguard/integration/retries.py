@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_nanguard.guard import Guard
-from lightning_nanguard.integration import data_internals, internals
+from lightning_nanguard.integration import data_internals, internals, patches
 from lightning_nanguard.integration.loaders import LoaderTracker
 from lightning_nanguard.integration.patches import Wrapper
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -28,7 +28,7 @@ class Retries:
             for micro_batch in earlier:
                 with data_internals.at_earlier_batch(self._trainer, micro_batch):
                     self._run(original, micro_batch)
-            output = self._run(original, last)
+            output = self._run(original, last, ends_batch=True)
         return output
 
     def _forget_skip(self, last: MicroBatch) -> None:
@@ -38,8 +38,10 @@ class Retries:
         for callback in internals.averaging_callbacks(self._trainer):
             internals.mark_averaged(callback, self._trainer.global_step)
 
-    def _run(self, original: Wrapper, micro_batch: MicroBatch) -> Any:
+    def _run(self, original: Wrapper, micro_batch: MicroBatch, ends_batch: bool = False) -> Any:
         trainer, batch = self._trainer, micro_batch.batch
+        if ends_batch:
+            patches.end_with_batch(self._until_next_batch, trainer, batch)
         self._loaders.hand_out_again(micro_batch.source)
         data_internals.set_logged_batch(trainer, batch)
         self._guard.bad_data.rewind_rngs(micro_batch)

@@ -67,7 +67,7 @@ def suggest_replacing(history: RunHistory) -> str:
     bad = [sample for sample in history.bad_samples if sample.stage == "train" and sample.is_fatal]
     are_many = lost >= _LEAST_LOST and lost > _NOTABLE_SHARE * history.steps
     are_few = sum(sample.count for sample in bad) * history.steps <= lost * history.samples / 2
-    if not (are_many and are_few) or history.is_replacing:
+    if not (are_many and are_few) or history.is_replacing or not any(sample.is_replaceable for sample in bad):
         return ""
     return (
         f" {wording.count(len(bad), 'bad sample')} cost {lost:,} whole steps; they are listed in {bad_samples.FILE}."

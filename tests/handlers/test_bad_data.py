@@ -1,5 +1,7 @@
 """`on_bad_samples="replace"`. Where all good samples are alike, the run must equal one on clean data."""
 
+import math
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -140,3 +142,63 @@ def test_keywords_that_rule_it_out_get_a_warning(keywords):
     with pytest.warns(UserWarning, match='`on_bad_samples="replace"` does nothing'):
         guard = train(shuffled(Table(64, {5: "input"})), guard=REPLACE | keywords)
     assert guard.stats.replaced_samples == 0
+
+
+class Shard(Table):
+    """Each epoch's has the same size and other bad samples, and a random transform."""
+
+    def __init__(self, epoch):
+        super().__init__(64, {8 + epoch: "input"})
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"x": sample["x"] + 0.01 * torch.randn(4)}
+
+
+@pytest.mark.parametrize(("shards", "faults"), [([0, 1, 2], 3), ([0, 0, 0], 1)])
+def test_a_sample_that_a_transform_changes_is_swapped_out_only_while_it_is_bad(shards, faults):
+    class Reloads(Reader):
+        def train_dataloader(self):
+            return DataLoader(Shard(shards[self.current_epoch]), 8)
+
+    guard = train(None, model=Reloads(), guard=REPLACE, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    assert (guard.stats.faults, guard.stats.replaced_samples) == (faults, 3)
+
+
+class Sequences(Reader):
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_cannot_pad_gets_a_sample_of_its_own_shape(workers):
+    data = [torch.randn(3 + index // 8, 4) for index in range(32)]
+    data[10][0, 0] = math.nan
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    guard = train(DataLoader(data, 8, num_workers=workers), model=Sequences(), guard=REPLACE, **options)
+    assert (guard.stats.faults, guard.stats.skipped_steps, guard.stats.replaced_samples) == (1, 0, 3)
+
+
+def test_the_end_of_a_batch_gets_the_batch_that_its_outputs_belong_to():
+    class Returns(Reader):
+        def training_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "rows": batch["row_id"]}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            matches.append(torch.equal(outputs["rows"], batch["row_id"]))
+
+    matches = []
+    callback = LambdaCallback(on_train_batch_end=lambda trainer, module, *given: module.on_train_batch_end(*given))
+    guard = train(DataLoader(Table(32, {9: "input"}), 8), callback, model=Returns(), guard=REPLACE)
+    assert guard.stats.replaced_samples == 1
+    assert matches == [True] * 8
+
+
+def test_a_step_that_refuses_another_sample_is_skipped_in_every_epoch():
+    class Pairs(Reader):
+        def loss(self, batch):
+            assert torch.equal(batch["row_id"][::2] + 1, batch["row_id"][1::2])
+            return super().loss(batch)
+
+    guard = train(DataLoader(Table(32, {9: "input"}), 8), model=Pairs(), guard=REPLACE, max_epochs=3)
+    assert (named(guard), guard.stats.skipped_steps, guard.stats.replaced_samples) == ([9], 3, 0)

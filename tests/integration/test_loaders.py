@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torchmetrics import MeanSquaredError
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import assert_identical, make_trainer
@@ -229,3 +230,18 @@ def test_a_loader_that_changes_its_batches_names_nobody():
 
     guard = train(Reverses(Table(64, BAD), 8))
     assert (guard.stats.faults, named(guard)) == (2, [])
+
+
+@pytest.mark.parametrize("kind", ["input", "forward"])
+def test_a_sample_that_spoils_a_logged_metric_is_named(kind):
+    class Scores(Reader):
+        def __init__(self):
+            super().__init__()
+            self.error = MeanSquaredError()
+
+        def validation_step(self, batch, batch_idx):
+            self.error.update(self.gate(self.net(batch["x"]), batch["gate"]) * 0, batch["y"])
+            self.log("error", self.error, batch_size=8)
+
+    make_trainer(guard := NanGuardCallback()).validate(Scores(), DataLoader(Table(32, {21: kind}), 8))
+    assert named(guard) == [21]

@@ -23,6 +23,7 @@ class _StoredSample(BaseModel):
     first_step: int = 0
     cause: str = ""
     is_fatal: bool = True
+    is_replaceable: bool = True
     dataset_size: int | None = None
     checksum: int | None = None
     incidents: list[str] = []

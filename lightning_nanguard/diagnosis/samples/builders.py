@@ -17,7 +17,6 @@ from lightning_nanguard.runtime.data.loaders import Keys, Part, Source, substitu
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _SMALL_BATCH = 4
-_FETCHES_COMPARED = 4
 
 
 class BatchBuilder(Protocol):
@@ -94,19 +93,23 @@ class SampleBatchBuilder:
     def has_passed(self, slot: int) -> bool:
         return self.part(slot).loader.has_passed(self.key(slot), self._stage)
 
+    def has_twin(self, slot: int, outside: Collection[int]) -> bool:
+        """Whether the same sample was drawn for another slot too."""
+        others = (other for other in range(self.size) if other not in outside and self.part(other) is self.part(slot))
+        return repr(self.key(slot)) in {repr(self.key(other)) for other in others}
+
     def sample(self, slot: int) -> Any:
         return self._fetch(self._slots[slot][0], self.key(slot))
 
     def fetch_anew(self, slot: int) -> None:
         self._fetched.pop((self._slots[slot][0], repr(self.key(slot))), None)
 
-    def checksum(self, slot: int) -> int | None:
-        """`None` if the sample changes from one fetch to the next."""
-        seen = set()
-        for _ in range(_FETCHES_COMPARED):
-            seen.add(samples.checksum(self.sample(slot)))
+    def fingerprint(self, slot: int) -> int:
+        def fetch() -> Any:
             self.fetch_anew(slot)
-        return seen.pop() if len(seen) == 1 else None
+            return self.sample(slot)
+
+        return samples.fingerprint(fetch)
 
     def good_key(self, slot: int) -> Any:
         """Of a finite sample from the same loader, or `None`."""
@@ -184,6 +187,11 @@ class SampleBatchBuilder:
             [self.key(slot) if which == mine else next(self._spares(which), keys[0])]
             for which, keys in enumerate(self._keys)
         ]
+
+    def filled_with(self, slot: int) -> Any:
+        """The batch with this sample in every slot of its loader."""
+        mine = self._slots[slot][0]
+        return self.build([[self.key(slot)] * len(keys) if at == mine else keys for at, keys in enumerate(self._keys)])
 
     def lacking_fields(self) -> list[str]:
         """Those that the step got and a batch made anew has not, as where `on_train_batch_start` adds one."""

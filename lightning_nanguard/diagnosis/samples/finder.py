@@ -132,14 +132,16 @@ class SampleFinder:
                 found.notes.was_healthy_before()
             elif not guilty and fault.is_input and incident is None:
                 found.notes.follow_collation(builder, fault.deadline)
+            is_replaceable = not test.refuses_others and all(known[slot].is_replaceable for slot in again)
             for slot in guilty:
                 sample = known[slot] if slot in again else self._describe(builder, slot, diagnosis, fault, found.notes)
+                sample.is_replaceable = is_replaceable
                 found.samples += [sample] if sample.index is not None or sample.ids else []
             if guilty and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
                 found.notes.positions([builder.place(slot) for slot in guilty], builder.size)
             found.guilty += len(guilty)
             if guilty and repairs:
-                kept.stand_in = builder.repaired(guilty)
+                kept.stand_in = builder.repaired(guilty) if is_replaceable else None
                 found.is_repaired &= kept.stand_in is not None
 
     def _describe(
@@ -165,12 +167,12 @@ class SampleFinder:
         can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
         if not (names or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
             return
-        guilty = GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)]).run()
+        guilty = (test := GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])).run()
         found.guilty += len(guilty)
         named = [BadSample(loader=part.number, ids=builder.ids(slot)) for slot in guilty if names]
         found.samples += [self._completed(sample, diagnosis) for sample in named if sample.ids]
         if guilty and repairs:
-            if can_repair and (repaired := builder.without(guilty)) is not None:
+            if can_repair and not test.refuses_others and (repaired := builder.without(guilty)) is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
             found.is_repaired &= kept.stand_in is not None
 

@@ -72,6 +72,8 @@ class GuiltTest:
         """The slots whose samples are not finite in themselves, and in which fields."""
         self.was_chance = False
         """Whether the fault went away when the samples were fetched again."""
+        self.refuses_others = False
+        """Whether the step raised with other samples in the batch."""
         self.was_healthy_before = False
         """Whether a suspect has been in a healthy step, so that it takes these weights to make it fail."""
 
@@ -102,6 +104,7 @@ class GuiltTest:
         except Exception:
             if not traced:
                 raise
+            self.refuses_others = True
         # This rank cannot replay the batch without them. The trace has shown that these hold what is fatal.
         return sorted({*certain, *traced})
 
@@ -175,7 +178,9 @@ class GuiltTest:
         if is_op and isinstance(self._builder, SampleBatchBuilder) and self._builder.has_passed(slot):
             self.was_healthy_before = True
             return False
-        return self._search.is_guilty(slot, suspects)
+        if is_op and isinstance(self._builder, SampleBatchBuilder) and self._builder.has_twin(slot, outside=suspects):
+            return False  # The batch passes with this very sample in it.
+        return self._search.is_guilty(slot, suspects) and not (is_op and self._search.only_pads_others(slot))
 
     def _is_nonfinite_alone(self, slot: int) -> bool:
         """If a batch is padded with NaN, that is not the fault of its longest sample."""

@@ -31,7 +31,7 @@ def describe_sample(builder: SampleBatchBuilder, slot: int, with_ids: bool) -> B
         sample.ids = samples.ids_of(builder.sample(slot)) | own_key
     if sample.index is not None:
         sample.origin, sample.dataset_size = part.loader.describe(sample.index)
-        sample.checksum = builder.checksum(slot)
+        sample.checksum = builder.fingerprint(slot)
         part.loader.note_checked(sample)
     return sample
 

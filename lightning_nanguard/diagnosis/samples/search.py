@@ -80,6 +80,16 @@ class SampleSearch:
                 return False
         return True
 
+    def only_pads_others(self, slot: int) -> bool:
+        """Whether it is the longest sample, and passes in a batch that needs no padding."""
+        if not isinstance(builder := self._builder, SampleBatchBuilder) or builder.size == 1:
+            return False
+        with_it, without = (sum(map(math.prod, samples.shapes(builder.without(slots)))) for slots in ((), [slot]))
+        try:
+            return with_it > without and not self.fails(builder.filled_with(slot))
+        except Exception:
+            return False
+
     def _fails_around(
         self, slots: Sequence[int], good: Sequence[int], seed: int | None = None, unless_same_as: int | None = None
     ) -> bool:

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Loader:
         self.has_workers = loader.num_workers > 0
         self.most_ahead = loader.num_workers * (loader.prefetch_factor or 0)
         """How many batches the sampler may be ahead by."""
-        self._takes_lists = False
+        self._takes_lists = self._pads = False
         self._has_passed: dict[str, Any] = {}
         self._isolation: Isolation | None = None
         self._is_unchanged: dict[tuple[int | None, int | None], bool] = {}
@@ -118,10 +119,15 @@ class Loader:
             return None
         if sample.checksum is not None and (index, sample.checksum) not in self._is_unchanged:
             self._is_unchanged[index, sample.checksum] = False
-            self._isolation = self._isolation or Isolation([self.dataset], self.has_workers)
-            with self._isolation.entered():
-                self._is_unchanged[index, sample.checksum] = samples.checksum(self.fetch(key)) == sample.checksum
+            with self._isolated():
+                fetch = partial(self.fetch, key)
+                is_same = sample.checksum == samples.checksum(fetch()) or sample.checksum == samples.fingerprint(fetch)
+            self._is_unchanged[index, sample.checksum] = is_same
         return sample if self._is_unchanged.get((index, sample.checksum), True) else None
+
+    def _isolated(self) -> AbstractContextManager[None]:
+        self._isolation = self._isolation or Isolation([self.dataset], self.has_workers)
+        return self._isolation.entered()
 
     def note_checked(self, sample: BadSample) -> None:
         """Its checksum has just been taken from this loader's dataset."""
@@ -130,10 +136,24 @@ class Loader:
     def without_known(self, keys: Keys, known: Mapping[Hashable, BadSample]) -> tuple[Keys, tuple[int, ...]]:
         """The keys with others in place of the bad samples, and the indices that were taken out."""
         found = ((place, self.recognize(key, known)) for place, key in enumerate(keys))
-        bad = [place for place, sample in found if sample is not None and sample.is_fatal]
+        bad = [place for place, sample in found if sample is not None and sample.is_fatal and sample.is_replaceable]
         if not bad or (swapped := substitute(keys, bad, self.spares(keys, known))) is None:
             return keys, ()
+        if not self._fit_together(keys, swapped, bad):
+            swapped = substitute(keys, bad, iter(())) or swapped
         return swapped, tuple(int(keys[place]) for place in bad)
+
+    def _fit_together(self, keys: Keys, swapped: Keys, places: Sequence[int]) -> bool:
+        """A loader may keep to one shape in each batch by the mere order of its data, and then cannot pad."""
+        others = [key for place, key in enumerate(keys) if place not in places]
+        if self._pads or not others or not self.collates:
+            return True
+        with self._isolated():
+            usual = samples.shapes(self.fetch(others[0]))
+            if all(samples.shapes(self.fetch(swapped[place])) == usual for place in places):
+                return True
+            self._pads = any(samples.shapes(self.fetch(key)) != usual for key in others[1:])
+        return self._pads
 
 
 def substitute(keys: Keys, places: Sequence[int], spares: Iterator[Any]) -> list[Any] | None:

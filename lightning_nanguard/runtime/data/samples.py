@@ -6,7 +6,7 @@ import operator
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from lightning_nanguard.runtime import containers, tensors
 
 Ids = dict[str, str | int]
 
+_FETCHES_COMPARED = 4
 _MAX_IDS = 4
 _MAX_ID_LENGTH = 500
 _ID_NAME = re.compile(r"(.*[_\W])?(id|uid|uuid|guid|idx|index|key|name|path|file|filename|filepath|url|uri)[s_]*", re.I)
@@ -107,16 +108,33 @@ def _is_nonfinite(leaf: Any) -> bool:
 
 def checksum(value: Any) -> int:
     """Of the numbers and strings in a sample or a batch."""
-    total = 0
-    for _, leaf in containers.leaves(value):
-        if isinstance(leaf, Tensor) and not leaf.is_meta:
-            leaf = tensors.values(leaf.dequantize() if leaf.is_quantized else leaf).cpu()
-            leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy()
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            total = zlib.crc32(leaf.tobytes(), total)
-        elif isinstance(leaf, str | bytes | int | float | list | tuple | np.generic | os.PathLike):
-            total = zlib.crc32(ascii(leaf).encode(), total)
-    return total
+    return zlib.crc32(b"".join(_as_bytes(leaf) for _, leaf in containers.leaves(value)))
+
+
+def fingerprint(fetch: Callable[[], Any]) -> int:
+    """The checksum of a sample. Of a field that a random transform changes, it notes only whether that is finite."""
+    first, *others = (dict(containers.leaves(fetch())) for _ in range(_FETCHES_COMPARED))
+    parts = []
+    for path, leaf in first.items():
+        is_stable = all(_as_bytes(other.get(path)) == _as_bytes(leaf) for other in others)
+        parts.append(_as_bytes(leaf if is_stable else _is_nonfinite(leaf)))
+    return zlib.crc32(b"".join(parts))
+
+
+def _as_bytes(leaf: Any) -> bytes:
+    if isinstance(leaf, Tensor) and not leaf.is_meta:
+        leaf = tensors.values(leaf.dequantize() if leaf.is_quantized else leaf).cpu()
+        leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy()
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return leaf.tobytes()
+    is_value = isinstance(leaf, str | bytes | int | float | list | tuple | np.generic | os.PathLike)
+    return ascii(leaf).encode() if is_value else b""
+
+
+def shapes(value: Any) -> list[tuple[int, ...]]:
+    """Of the tensors and arrays in a sample or a batch."""
+    leaves = (leaf for _, leaf in containers.leaves(value) if not getattr(leaf, "is_nested", False))
+    return [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)]
 
 
 def copy(sample: Any) -> Any:

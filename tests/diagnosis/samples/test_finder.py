@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from lightning_nanguard.core.formats import incidents
@@ -251,3 +251,25 @@ def test_a_dataset_that_works_only_in_a_worker_costs_one_warning():
 def test_the_warning_suggests_replacing():
     with pytest.warns(UserWarning, match='3 bad samples cost 6 whole steps.*`on_bad_samples="replace"`'):
         train(DataLoader(Table(64, {1: "input", 20: "input", 50: "input"}), 8), max_epochs=2)
+
+
+def test_a_bug_with_padding_does_not_name_the_longest_sample():
+    class Normalizes(Model):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch / batch.norm(dim=-1, keepdim=True)).square().mean()
+
+    data = [torch.randn(9 if index == 20 else 6, 4) for index in range(32)]
+    loader = DataLoader(data, 8, collate_fn=lambda samples: pad_sequence(samples, batch_first=True))
+    guard = train(loader, model=Normalizes())
+    assert (guard.stats.faults, named(guard)) == (1, [])
+
+
+def test_a_sample_that_is_drawn_twice_is_not_to_blame_for_a_distance_of_0():
+    class Distances(Reader):
+        def loss(self, batch):
+            first, second = self.net(batch["x"])[torch.triu_indices(8, 8, 1)]
+            return (first - second).square().sum(1).sqrt().mean()
+
+    order = [*range(23), 20, *range(24, 32)]
+    guard = train(DataLoader(Table(32), 8, sampler=order), model=Distances())
+    assert (guard.stats.faults, named(guard)) == (1, [])
