@@ -21,7 +21,7 @@ class Logs(Reader):
     def __init__(self):
         super().__init__(optimizer=adam, scheduler=decaying, batch_norm=True, dropout=0.2)
         self.net = torch.nn.Sequential(torch.nn.Dropout(0.3), *self.net)
-        self.mean = MeanMetric(nan_strategy="disable")
+        self.mean = MeanMetric(nan_strategy=9.0)
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
