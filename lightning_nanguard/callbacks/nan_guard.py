@@ -219,6 +219,8 @@ class NanGuardCallback(StepCallback):
         if self._evaluation is not None:
             self._evaluation.end()
         self._drop_evaluation()
+        if self._fit is not None:
+            self._fit.end_validation()
 
     on_test_end = on_predict_end = on_validation_end
 

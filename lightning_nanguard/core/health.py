@@ -140,7 +140,7 @@ def _past(health: Health, totals: Mapping[str, int]) -> Assessment:
     faults, last = totals["faults"] - health.harmless, health.last_trouble
     if outside := totals.get("evaluation_faults"):
         return Assessment("fair", f"{wording.count(outside, 'fault')} in evaluation")
-    if last is not None:
+    if last is not None and (health.harmless <= faults or totals["rollbacks"]):
         if _keep_coming(faults, health.first_trouble or 0, last, health.last_step) and not totals["rollbacks"]:
             return Assessment("fair", f"Occasional faults; the last at step {last:,}")
         if last == health.last_spike:

@@ -1,6 +1,6 @@
 """Capturing and restoring what a step changes besides the weights: buffers, metrics and logged values."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,6 +65,12 @@ class Entries:
         now = [value for table, key in self._slots if isinstance(value := table.get(key), Tensor)]
         return count([now, grown]) > count(self._copies)
 
+    def restore_one(self, position: int) -> None:
+        (table, key), saved = self._slots[position], self.saved(position)
+        if saved is not None:
+            table[key] = self._values[position]
+            tensors.overwrite(table[key], saved)
+
     def saved(self, position: int) -> Tensor | None:
         """The captured values of the slot at `position`."""
         value = self._values[position]
@@ -97,6 +103,7 @@ class StepState:
         ]
         if slots := [(table, key) for table in map(internals.buffer_table, unregistered) for key in table]:
             self._metrics.append(Entries(slots))  # Like a metric's state, these are put back but not judged.
+        self._lazy: list[Any] = list(filter(_has_lazy_statistics, model.modules()))
         self._memory_tables = self._training.communication_memory()
 
     def mark_stale(self) -> None:
@@ -106,6 +113,8 @@ class StepState:
     def capture(self) -> None:
         if sum(map(len, self._tables)) != self._size:
             self._find()
+        if self._lazy:
+            self._lazy = list(filter(_has_lazy_statistics, self._lazy))
         try:
             if self.slots:
                 self.buffers.capture()
@@ -124,8 +133,21 @@ class StepState:
     def restore(self) -> None:
         with self._console.attempt("put back the buffers", "A skipped step may leave a trace in them."):
             self.buffers.restore()
+            for layer in self._lazy:
+                if not _has_lazy_statistics(layer):  # The step made them, so there is no copy.
+                    layer.reset_running_stats()
         self.restore_communication_memory()
         self.restore_metrics()
+
+    def put_back_buffers(self, names: Collection[str]) -> list[str]:
+        """Restore those of them that hold NaN and are no layer's statistics, and return their names."""
+        modules, done = dict(state.named_modules(self._training.model)) if names else {}, []
+        for position, (name, table, key) in enumerate(self.slots):
+            is_own = name in names and not internals.is_normalization(modules[name.rpartition(".")[0]])
+            if is_own and tensors.has_nan(table[key]) and self.buffers.saved(position) is not None:
+                self.buffers.restore_one(position)
+                done.append(name)
+        return done
 
     def restore_communication_memory(self) -> None:
         for table, saved in self._memory:
@@ -148,6 +170,10 @@ class StepState:
             yield
         finally:
             present.restore()
+
+
+def _has_lazy_statistics(module: Any) -> bool:
+    return internals.is_normalization(module) and is_lazy(module.running_mean)
 
 
 def _copy_memory(name: str, table: dict[Any, Any]) -> dict[Any, Any]:

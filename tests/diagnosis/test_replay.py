@@ -115,7 +115,7 @@ def test_metrics_and_modules_that_are_not_registered_keep_no_trace():
     class Hides(Model):
         def __init__(self):
             super().__init__()
-            self.metrics, self.teacher = {"train": [MeanMetric(nan_strategy="disable")]}, (nn.BatchNorm1d(4),)
+            self.metrics, self.teacher = {"train": [MeanMetric(nan_strategy=9.0)]}, (nn.BatchNorm1d(4),)
 
         def training_step(self, batch, batch_idx):
             self.teacher[0](batch[0])
@@ -128,3 +128,14 @@ def test_metrics_and_modules_that_are_not_registered_keep_no_trace():
     fit(plain, without(made, faults))
     assert model.metrics["train"][0].compute() == plain.metrics["train"][0].compute()
     assert_identical(model.teacher[0].state_dict(), plain.teacher[0].state_dict())
+
+
+def test_a_python_number_that_keeps_the_nan_is_named():
+    class Baseline(Model):
+        def training_step(self, batch, batch_idx):
+            self.baseline = (loss := self.loss(batch)).item()
+            return loss
+
+    fit(Baseline(), make_batches(3, {1: "input"}), guard := NanGuardCallback())
+    assert "the attribute `baseline` holds NaN" in guard.incidents[0].cause.evidence
+    assert "left no trace" not in str(guard.incidents[0])

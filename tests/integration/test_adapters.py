@@ -436,3 +436,9 @@ def test_deepspeed_is_refused_at_set_up():
     assert pl.strategies.DeepSpeedStrategy.__name__ == DeepSpeedStrategy.__name__
     with pytest.raises(ValueError, match="NanGuardCallback does not support DeepSpeed"):
         guarded(Model(), make_batches(1), strategy=DeepSpeedStrategy())
+
+
+def test_a_bad_first_batch_leaves_lazy_statistics_fresh():
+    guard = guarded(model := Lazy(), make_batches(4, {0: "input"}))
+    assert (guard.stats.skipped_steps, guard.stats.rollbacks, model.net[1].num_batches_tracked) == (1, 0, 3)
+    assert is_finite(model.state_dict())

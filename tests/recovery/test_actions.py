@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError
@@ -20,6 +21,7 @@ from tests.helpers import (
     adam,
     amp,
     assert_identical,
+    at_batch,
     decaying,
     fit,
     guarded,
@@ -244,15 +246,60 @@ def test_ruined_optimizer_state_is_found_although_every_step_looks_healthy():
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "rollbacks"), [("running_var", math.inf, 1), ("best", math.inf, 0), ("best", math.nan, 1)]
+    ("name", "value", "actions"),
+    [("running_var", math.inf, ["rollback"]), ("best", math.inf, []), ("best", math.nan, ["warn"])],
 )
-def test_a_buffer_that_turns_nonfinite_between_steps(name, value, rollbacks):
+def test_a_buffer_that_turns_nonfinite_between_steps(name, value, actions):
     def spoil(trainer, module):
         (module.net[1].running_var if name == "running_var" else module.best).fill_(value)
 
     model = Model(batch_norm=True)
     model.register_buffer("best", torch.zeros(()))
-    assert guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=spoil)).stats.rollbacks == rollbacks
+    guard = guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=spoil))
+    assert [incident.action for incident in guard.incidents] == actions
+    assert not model.best.isnan()
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
+@pytest.mark.parametrize("start", [0, math.nan], ids=["a score", "a placeholder"])
+def test_a_score_that_turns_nan_in_a_buffer_costs_no_progress(hook, start):
+    class Scores(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("iou", torch.full((2,), float(start)))
+
+        def training_step(self, batch, batch_idx):
+            self.iou.nan_to_num_() if math.isnan(start) else None
+            return self.loss(batch)
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+        def val_dataloader(self):
+            return loader(make_batches(1))
+
+    setattr(Scores, hook, lambda self: setattr(self, "iou", torch.tensor([0.5, math.nan])))
+    model, plain, options = Scores(), Scores(), {"max_epochs": 3, "val_check_interval": 4}
+    guard = guarded(model, make_batches(12), guard=QUICK, **options)
+    fit(plain, make_batches(12), **options)
+    assert_identical(model.net.state_dict(), plain.net.state_dict())
+    assert (len(guard.incidents), model.iou.isnan().any()) == ((0, True) if math.isnan(start) else (1, False))
+
+
+def test_a_rollback_to_before_the_optimizer_was_replaced():
+    swap = at_batch(11, lambda trainer: setattr(trainer, "optimizers", [sgd(model.parameters())]), "on_train_batch_end")
+    model = Model(adam)
+    guard = guarded(model, make_batches(12), swap, Sabotage([14]), max_epochs=2)
+    assert guard.stats.rollbacks == 1
+    assert is_finite(model.state_dict())
+
+
+def test_a_rollback_to_before_a_weight_was_pruned():
+    model = Model()
+    cut = at_batch(5, lambda trainer: prune.l1_unstructured(model.net[0], "weight", 0.3))
+    spoil = at_batch(9, lambda trainer: model.net[0].weight_orig.data.fill_(math.nan))
+    assert guarded(model, make_batches(15), cut, spoil).stats.rollbacks == 1
+    assert is_finite(model.state_dict())
 
 
 def test_validation_never_sees_ruined_weights():

@@ -1,6 +1,7 @@
 """A loss that is not finite, with gradients that are. Plain Lightning learns from those, and so must a guarded run."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,21 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_nanguard import NanGuardCallback
-from tests.helpers import Manual, Model, adam, assert_identical, fit, guarded, make_batches, one_line, without
+from tests.helpers import (
+    Manual,
+    Model,
+    adam,
+    amp,
+    assert_identical,
+    at_batch,
+    fit,
+    guarded,
+    is_finite,
+    make_batches,
+    one_line,
+    ours,
+    without,
+)
 
 
 class Tagger(Model):
@@ -93,3 +108,66 @@ def test_huge_gradients_beside_a_nan_loss_are_not_applied():
     guarded(model, made)
     fit(plain, without(made, [6]))
     assert_identical(model.state_dict(), plain.state_dict())
+
+
+class EmptyTerm(Model):
+    """Every loss is NaN. From step 30 on it weighs `factor` times as much."""
+
+    def __init__(self, factor=1):
+        super().__init__(adam)
+        self.factor = factor
+
+    def loss(self, batch):
+        return super().loss(batch) * (self.factor if self.global_step >= 30 else 1) + TERMS["empty mean"](batch[0])
+
+
+def test_an_overflow_beside_a_nan_loss_lowers_the_scale():
+    guard = guarded(EmptyTerm(), make_batches(40), plugins=[amp(2.0**28)])
+    assert guard.stats.skipped_steps < 20
+    assert guard.stats.rollbacks == 0
+
+
+def test_a_lasting_rise_of_the_gradients_beside_a_nan_loss_becomes_ordinary(recwarn):
+    guard = guarded(EmptyTerm(factor=50), make_batches(60))
+    assert guard.stats.skipped_steps <= 12
+    assert guard.stats.rollbacks == 0
+    assert "Non-finite loss on" in str(ours(recwarn)[-1])
+
+
+@pytest.mark.parametrize("mean", [lambda z: z[z > 0].mean(), lambda z: z.sum() / (z > 0).sum()])
+def test_a_margin_loss_that_has_no_mistakes_left(mean):
+    class Hinge(Model):
+        def loss(self, batch):
+            return mean(F.relu(1 - self.net(batch[0]) * batch[1].sign()))
+
+    made = make_batches(2)
+    guard = guarded(model := Hinge(partial(adam, lr=0.1)), made, max_epochs=80)
+    assert guard.stats.skipped_steps > 60
+    assert guard.stats.rollbacks == 0
+    assert all(torch.equal(model.net(x).sign(), y.sign()) for x, y, _ in made)
+
+
+def test_dead_units_are_no_such_success():
+    class Normalizes(Model):
+        def loss(self, batch):
+            hidden = F.relu(self.net[0](batch[0]) + 2)
+            return (hidden / hidden.norm(dim=1, keepdim=True))[:, 0].mean()
+
+    def kill(trainer):
+        model.net[0].weight.data.zero_()
+        model.net[0].bias.data.fill_(-2.5)
+
+    model = Normalizes()
+    assert guarded(model, make_batches(30), at_batch(10, kill)).stats.rollbacks == 1
+
+
+def test_inf_that_keeps_coming_is_left_to_clipping_by_value(recwarn):
+    class Penalized(Model):
+        def loss(self, batch):
+            bias = self.net[0].bias
+            return super().loss(batch) + (bias - bias.detach())[0].sqrt()
+
+    guard = guarded(model := Penalized(), make_batches(30), gradient_clip_val=0.1, gradient_clip_algorithm="value")
+    assert (guard.stats.skipped_steps, guard.stats.rollbacks) == (3, 0)
+    assert is_finite(model.state_dict())
+    assert sum("clipping by value" in str(warning) for warning in ours(recwarn)) == 1

@@ -61,6 +61,8 @@ class Variation:
     compiled: bool = False
     """Run it as the loop did, unseen by the mode. That has to have seen one replay, to know what the step writes to."""
     measures_gradients: bool = False
+    ignores_loss: bool = False
+    """Only buffers and gradients can fail."""
 
 
 class _Finished(Interruption):
@@ -174,7 +176,7 @@ class _BackwardPasses:
         self._runner, self._factor, self._mode = replayer.runner, replayer.loss_factor, mode
         self._weights = self._runner.state.weights()
         self._forward_only, self._until_error = change.forward_only and self._runner.automatic, change.until_error
-        self._max_grad_norm = change.max_grad_norm
+        self._max_grad_norm, self._ignores_loss = change.max_grad_norm, change.ignores_loss
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
         self.losses: list[float] = []
@@ -208,7 +210,8 @@ class _BackwardPasses:
         self._check("buffer", {k: v for k, v in self._runner.state.buffers().items() if k not in self._bad_buffers})
 
     def backward(self, loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
-        self._check("loss", {"": loss})
+        if not self._ignores_loss:
+            self._check("loss", {"": loss})
         with internals.unseen_by_modes():
             self.losses.append(tensors.values(loss).float().sum().item())
         self.check_buffers()

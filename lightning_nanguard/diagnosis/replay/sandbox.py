@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -51,6 +52,7 @@ class ModuleContents:
         self.has_iterator = False
         """What a replay draws from one is lost to the run."""
         self._containers: dict[int, tuple[Any, Any]] = {}
+        self._nan_numbers: list[str] = []
         self._generators: list[Callable[[], None]] = []
         self.unregistered = state.unregistered_modules(model)
         for prefix, module in (*state.named_modules(model), *self.unregistered.items()):
@@ -74,6 +76,8 @@ class ModuleContents:
     def _keep(self, value: Any, name: str, depth: int) -> None:
         if isinstance(value, Tensor):
             self.tensors[name] = value
+        elif isinstance(value, float) and math.isnan(value):
+            self._nan_numbers.append(name)
         elif depth == 0 or id(value) in self._containers:
             return
         elif isinstance(value, dict | list | set | deque | tuple):
@@ -105,9 +109,8 @@ class ModuleContents:
 
     def attributes_with_nan(self) -> list[str]:
         bad = set(map(id, self.with_nan()))
-        return [
-            name for name, tensor in self.tensors.items() if id(tensor) in bad and not internals.is_registered(name)
-        ]
+        names = [name for name, tensor in self.tensors.items() if id(tensor) in bad]
+        return [name for name in names if not internals.is_registered(name)] + self._nan_numbers
 
     def before_write(self, tensor: Tensor) -> None:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
