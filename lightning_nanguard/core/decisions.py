@@ -35,6 +35,8 @@ class Decision:
     restore: RestorePoint | None = None
     wrecked: bool = False
     """Whether the present weights, though finite, are known to fail."""
+    cuts_rate: bool = False
+    """Whether a rollback lowers the learning rate."""
     is_aftermath: bool = False
     """Whether it only follows from non-finite state that has been reported and left alone."""
 

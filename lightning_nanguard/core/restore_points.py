@@ -65,16 +65,21 @@ class RestorePoints:
         self.kept.append(RestorePoint(step, self.updates, verified))
         return self.kept[-1]
 
-    def count_update(self, loss: float, usual: bool) -> None:
-        """`usual` says that its loss and gradient norm were no outliers."""
+    def count_update(self, loss: float, steady: bool) -> None:
+        """`steady` says that its loss and gradient norm were no outliers, or that they have been high for long."""
+        if not steady and self._first_level is None:  # Or a rise would pass for the level at which the run was well.
+            self._note_levels()
         self.updates += 1
         if math.isfinite(loss):
             self._losses.append(loss)
-        if not usual or not self.kept or self.updates - self.kept[-1].updates < self._to_verify:
-            return
+        if steady and self.kept and self.updates - self.kept[-1].updates >= self._to_verify:
+            for point in self.kept:
+                point.verified = True
+            self._note_levels()
+
+    def _note_levels(self) -> None:
         for point in self.kept:
-            point.verified = True
-            if point.level is None and self._losses:
+            if point.verified and point.level is None and self._losses:
                 point.level = statistics.median(self._losses)
                 self._first_level = point.level if self._first_level is None else self._first_level
                 self._best_level = min(self._best_level, point.level)
@@ -82,6 +87,12 @@ class RestorePoints:
     def is_about_as_good(self, loss: float, other: float) -> bool:
         """A loss near 0 may bounce by any factor, so the margin is at least a fifth of the starting level."""
         return loss <= other + 2 * max(abs(other), abs(self._first_level or 0) / 10)
+
+    def is_far_better(self, trial: Trial, other: Trial) -> bool:
+        """On every batch: after a change of task, a snapshot is still better on the older ones."""
+        if not trial.passed:
+            return min(trial.losses) < math.inf and min(other.losses) == math.inf
+        return not other.passed or not any(map(self.is_about_as_good, other.losses, trial.losses))
 
     def is_well(self, loss: float) -> bool:
         return self.is_about_as_good(loss, self._best_level)
@@ -101,8 +112,9 @@ class RestorePoints:
         return point
 
     def distrust(self, since_step: int) -> None:
-        """Drop what was taken during a spike, but for the oldest."""
-        self.kept[1:] = [point for point in self.kept[1:] if point.step <= since_step]
+        """Drop what was taken during a spike and could pass for good, but for the oldest."""
+        high = [point for point in self.kept if point.level is not None and not self.is_well(point.level)]
+        self.kept[1:] = [point for point in self.kept[1:] if point.step <= since_step or point in high]
 
     def choose(self, trials: Trials, before: RestorePoint | None = None) -> RestorePoint | None:
         """The newest snapshot from when the run was well and, if there is one, older than `before`.

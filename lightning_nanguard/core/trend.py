@@ -13,6 +13,7 @@ _BLOCK = 5
 _BLOCKS_KEPT = 200
 _RECENT = 25
 _ORDINARY_FACTOR = 10
+_LASTING = 20
 
 
 class Trend:
@@ -21,17 +22,23 @@ class Trend:
     The series is `spiking` while three of its last five values pass the limit: 100 times the baseline, which is the
     lowest median of the last 1,000 values. For a signed series, the baseline is the median magnitude. A series that
     falls to almost nothing may bounce by any factor, so the limit is at least `floor` and a tenth of the first median.
+
+    A series that jumps and then stays level for 20 values is not diverging, so that level becomes its baseline.
     """
 
     def __init__(self, name: str, floor: float, first_level: float | None = None) -> None:
         self._name, self._floor = name, floor
+        self._first_level = first_level
+        self._clear()
+
+    def _clear(self) -> None:
         self._levels: deque[float] = deque(maxlen=_BLOCKS_KEPT)
         self._block: list[float] = []
-        self._first_level = first_level
         self._signed = False
         self._lowest = self.limit = math.inf
         self._above: deque[bool] = deque(maxlen=_BLOCK)
         self._history: deque[tuple[int, float]] = deque(maxlen=_BLOCK * _BLOCKS_KEPT)
+        self._unsettled_for = 0
         self.spiking = False
 
     def add(self, step: int, value: float) -> None:
@@ -39,11 +46,24 @@ class Trend:
             return
         self._history.append((step, value))
         self._above.append(value > self.limit)
-        self.spiking = sum(self._above) >= 3
+        above = sum(self._above)
+        self.spiking, self._unsettled_for = above >= 3, self._unsettled_for + 1 if above else 0
         self._signed |= value < 0
         self._block.append(abs(value))
         if len(self._block) == _BLOCK:
             self._close_block()
+        if self._unsettled_for == _LASTING:
+            self._follow_jump()
+
+    def _follow_jump(self) -> None:
+        history = list(self._history)
+        before, since = history[-_LASTING - _BLOCK : -_LASTING], history[-_LASTING:]
+        parts = (before, since[: _LASTING // 2], since[_LASTING // 2 :])
+        old, early, late = (statistics.median(abs(value) for _, value in part) for part in parts)
+        if early > _ORDINARY_FACTOR * old and late <= 2 * early:
+            self._clear()
+            for step, value in since:
+                self.add(step, value)
 
     def _close_block(self) -> None:
         level = sorted(self._block)[_BLOCK // 2]
@@ -61,10 +81,11 @@ class Trend:
     @property
     def is_settled(self) -> bool:
         """Whether none of the last five values passed the limit."""
-        return not any(self._above)
+        return not self._unsettled_for
 
-    def is_usual(self, value: float) -> bool:
-        return self.is_settled and not value > self.limit
+    @property
+    def rise_has_lasted(self) -> bool:
+        return self._unsettled_for >= _LASTING
 
     @property
     def has_history(self) -> bool:

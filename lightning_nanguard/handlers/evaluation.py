@@ -70,7 +70,7 @@ class EvaluationGuard:
 
     def record(self, position: Position, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the arguments of a step for a replay, and return those to call it with."""
-        self._recorder.end_step(self._kept, usual=False)
+        self._recorder.end_step(self._kept, typical=False)
         self._kept.clear()
         if self._is_first:
             self._is_first = False

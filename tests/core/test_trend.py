@@ -48,3 +48,11 @@ def test_a_lasting_shift_becomes_the_usual_level(level):
     for step in range(1300):
         trend.add(step, level if step < 100 else 1e4)
     assert not trend.spiking
+
+
+@pytest.mark.parametrize(("rate", "spikes"), [(1, False), (0.95, False), (1.2, True)])
+def test_a_jump_is_the_usual_level_after_20_values_unless_it_climbs_on(rate, spikes):
+    trend = Trend("loss", floor=1.0)
+    for step, value in enumerate([1] * 50 + [1e4 * rate**since for since in range(20)]):
+        trend.add(step, value)
+    assert trend.spiking is spikes

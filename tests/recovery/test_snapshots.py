@@ -22,7 +22,7 @@ def kept_after(script, capacity=3):
     snapshots = Snapshots(config, loop.state, loop.ranks, loop.console, enabled=True)
     snapshots.take(0, verified=True)
     for step, letter in enumerate(script, 1):
-        snapshots.points.count_update(9.0 if letter == "^" else 1.0, usual=letter != "!")
+        snapshots.points.count_update(9.0 if letter == "^" else 1.0, steady=letter != "!")
         if snapshots.is_due(before_update=False):
             snapshots.take(step, verified=False)
     return snapshots

@@ -1,0 +1,102 @@
+"""A loss that rises by orders of magnitude for a good reason is no damage, and bad data after it costs no progress."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_nanguard import NanGuardCallback
+from tests.helpers import (
+    History,
+    Model,
+    Sabotage,
+    adam,
+    assert_identical,
+    fit,
+    guarded,
+    halted,
+    held_out_loss,
+    make_batches,
+    without,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:NanGuard. the loss climbed")
+
+CHANGE = 60
+RISES = {"sudden": lambda since: 100, "gradual": lambda since: min(1.1**since, 100)}
+
+
+def two_tasks(count, faults=None, rise="sudden"):
+    made = make_batches(count, faults)
+    made[CHANGE:] = [(x, y * RISES[rise](since), gate) for since, (x, y, gate) in enumerate(made[CHANGE:])]
+    return made
+
+
+def learner():
+    return Model(lambda weights: adam(weights, lr=0.05))
+
+
+@pytest.mark.parametrize("rise", RISES)
+@pytest.mark.parametrize(
+    ("fault", "streak"),
+    [
+        ("forward", range(65, 80)),
+        ("forward", range(150, 165)),
+        ("input", range(150, 165)),
+        ("backward", range(179, 180)),
+    ],
+    ids=["at once", "later", "in the input", "at the end"],
+)
+def test_bad_data_after_it_is_only_skipped(rise, fault, streak):
+    made, model, plain = two_tasks(180, dict.fromkeys(streak, fault), rise), learner(), learner()
+    guard = guarded(model, made, ModelCheckpoint(every_n_train_steps=11), guard={"snapshot_every_n_steps": 25})
+    fit(plain, without(made, streak))
+    assert guard.stats.rollbacks == 0
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("rise", RISES)
+@pytest.mark.parametrize("value", [math.nan, 1e30])
+def test_a_wreck_after_it_goes_back_only_a_little(rise, value):
+    history, guard = History(), NanGuardCallback(snapshot_every_n_steps=10, patience=1)
+    fit(learner(), two_tasks(190, rise=rise), guard, Sabotage([185], value), history)
+    restored = history.states[187]["model"]
+    assert any(
+        torch.equal(state["model"]["net.0.weight"], restored["net.0.weight"]) for state in history.states[165:185]
+    )
+    assert guard.stats.rollbacks == 1
+
+
+@pytest.mark.parametrize("action", ["rollback", "halt", "warn"])
+def test_a_fault_at_the_new_level_is_not_called_a_divergence(action):
+    guard = guarded(learner(), two_tasks(100, {99: "forward"}), guard={"action": action})
+    assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.op) == ("forward", "log")
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"action": "halt"}, {"fault_window": 20}, {"diagnose": False, "fault_window": 20}]
+)
+def test_a_halt_for_bad_data_keeps_what_was_learned(keywords):
+    made, plain = two_tasks(160, dict.fromkeys(range(130, 160), "input")), learner()
+    error = halted(learner(), made, guard=keywords)
+    fit(plain, made[:130])
+    assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], plain.state_dict())
+
+
+def test_rollback_on_spike_gives_way_to_it_and_spares_the_learning_rate():
+    made, model, plain = two_tasks(200), Model(), Model()
+    guard = NanGuardCallback(rollback_on_spike=True, snapshot_every_n_steps=10)
+    trainer = fit(model, made, guard, gradient_clip_val=10)
+    fit(plain, made[:170], gradient_clip_val=10)
+    assert (guard.stats.rollbacks, trainer.callback_metrics["nanguard/min_lr_factor"]) == (3, 1)
+    assert sum(map(model.loss, made[-20:])) < sum(map(plain.loss, made[-20:]))
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("damaged", [7, 60])
+def test_damage_that_lasts_is_not_taken_for_a_new_task(damaged, diagnose):
+    model = Model(adam)
+    start, wrecks = held_out_loss(model), [Sabotage([damaged], 1e3), Sabotage([159], 1e30)]
+    guarded(model, make_batches(170), *wrecks, guard={"snapshot_every_n_steps": 10, "diagnose": diagnose})
+    assert held_out_loss(model) <= start
