@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_nanguard import NanGuardCallback
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from tests.helpers import (
     Manual,
     Model,
@@ -18,8 +18,10 @@ from tests.helpers import (
     at_batch,
     fit,
     guarded,
+    halted,
     is_finite,
     make_batches,
+    make_trainer,
     one_line,
     ours,
     without,
@@ -65,6 +67,33 @@ def test_empty_batches_cost_no_progress(empty, diagnose):
     guarded(model, made, guard={"diagnose": diagnose})
     fit(plain, without(made, empty))
     assert_identical(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("empty", [range(20), range(25, 45), range(40, 60)], ids=["first", "between", "last"])
+def test_sorted_data_may_have_more_empty_batches_in_a_row_than_the_window_allows(empty, diagnose):
+    made, model, plain = answers(60, empty), Tagger(), Tagger()
+    guarded(model, made, guard={"diagnose": diagnose, "fault_window": 10, "patience": 4}, max_epochs=2)
+    fit(plain, without(made, empty), max_epochs=2)
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("labelled", "epochs", "faults"), [(10, 1, 21), (0, 1, 21), (0, 50, 41)], ids=["the rest", "all", "every epoch"]
+)
+def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, epochs, faults):
+    made, model, plain = answers(40, range(labelled, 40)), Tagger(), Tagger()
+    error = halted(model, made, guard={"fault_window": 10}, max_epochs=epochs)
+    fit(plain, made[:labelled])
+    assert error.incident.count == faults
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+def test_a_stream_of_unknown_length_may_be_empty_for_as_long_as_it_was_not():
+    guard = NanGuardCallback(fault_window=10)
+    with pytest.raises(TrainingHaltedError):
+        make_trainer(guard).fit(Tagger(), iter(answers(80, range(25, 80))))
+    assert guard.stats.faults == 26
 
 
 TERMS = {
