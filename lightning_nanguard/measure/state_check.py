@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lightning_nanguard.core.console import Console
@@ -17,7 +18,8 @@ class StateCheck:
 
     Inf in a buffer is a mask or a best-so-far, since a step that puts it there is undone, and NaN that a buffer holds
     from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
-    setting holds from the start is a mask or a limit.
+    setting holds from the start is a mask or a limit. Where an optimizer's plain data holds NaN before or right after
+    its first update, outside `param_groups`, that is a placeholder too.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
@@ -47,9 +49,7 @@ class StateCheck:
         bad_weights, bad_buffers, optimizer, averages = ([name for k, name in bad if k == kind] for kind in range(4))
         bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
         bad_buffers = [name for name in bad_buffers if not self._is_placeholder(name, buffers[name])]
-        optimizer += [
-            name for name, value in numbers.items() if not math.isfinite(value) and not self._is_limit(name, value)
-        ]
+        optimizer += [name for name, value in numbers.items() if not self._is_usual(name, value)]
         self._seen.update(weights, buffers, numbers)
         # Averaging a mask's -inf gives NaN, which is the averaging callback's own affair.
         excused = tuple(f".{name}" for name in (*self._may_hold_inf, *self._infs_in_weights))
@@ -90,13 +90,19 @@ class StateCheck:
             self._may_hold_nan.add(name)
         return True
 
-    def _is_limit(self, name: str, value: float) -> bool:
+    def note_placeholders(self) -> None:
+        _, numbers = self._optimizer_state(self._state.weights())
+        self._may_hold_nan.update(
+            name for name, value in numbers.items() if math.isnan(value) and ".param_groups[" not in name
+        )
+
+    def _is_usual(self, name: str, value: float) -> bool:
         if name not in self._seen and math.isinf(value):
             self._may_hold_inf.add(name)
-        return math.isinf(value) and name in self._may_hold_inf
+        return math.isfinite(value) or name in self._may_hold_nan or (math.isinf(value) and name in self._may_hold_inf)
 
     def _optimizer_state(self, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """Its tensors, and its Python floats."""
+        """Its tensors, and the largest magnitude in each of its floats, NumPy arrays and lists of numbers."""
         names = {id(weight): name for name, weight in weights.items()}
         found: dict[str, Any] = {}
         with self._console.attempt("look into the optimizer", "Its state goes unchecked."):
@@ -105,8 +111,14 @@ class StateCheck:
                     root = (
                         f"{label}{key}" if table.kind == "attributes" else f"{label}[{names.get(id(key), key)!r:.200}]"
                     )
-                    found |= containers.named_leaves(
-                        entry, root, lambda leaf: isinstance(leaf, Tensor | float) and id(leaf) not in names
-                    )
+                    found |= containers.named_leaves(entry, root, lambda leaf: id(leaf) not in names)
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
-        return held, {name: value for name, value in found.items() if name not in held}
+        floats = {name: _floats_in(value) for name, value in found.items()}
+        return held, {name: float(np.abs(each).max()) for name, each in floats.items() if each.size}
+
+
+def _floats_in(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "fc":
+        return np.asarray(leaf)
+    items = leaf if isinstance(leaf, list | tuple) else [leaf]
+    return np.array([item for item in items if isinstance(item, float)])

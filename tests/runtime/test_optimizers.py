@@ -1,8 +1,10 @@
 """All that an optimizer keeps is checked and restored, wherever it keeps it."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
@@ -163,7 +165,39 @@ class WithHistory(SGD):
         return loss
 
 
-OWN = [Wrapper, Lookahead, Combined, Duck, Forwarding, InGroups, WithHistory]
+@dataclass
+class Mean:
+    total: float = 0.0
+    count: int = 0
+
+
+class WithArrays(Wrapper):
+    """Scales its steps by statistics that it keeps in NumPy arrays, a set and objects, and edits in place."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.latest, self.mean, self.seen, self.mode = np.zeros(3), Mean(), set(), "warming up"
+
+    def step(self, closure=None):
+        loss, group = super().step(closure), self.param_groups[0]
+        for weight in group["params"]:
+            state = self.state[weight] = self.state[weight] or {"sum": np.zeros(weight.shape), "mean": Mean()}
+            state["sum"] += weight.grad.numpy()
+            state["mean"].count += 1
+            weight.data -= 1e-3 * torch.from_numpy(state["sum"]).float() / state["mean"].count
+        self.latest[self.mean.count % 3] = group["peak"] = np.float32(weight.grad.abs().max())
+        self.mean.total += self.latest.sum()
+        self.mean.count += 1
+        self.seen.add(self.mean.count)
+        self.mode = f"{self.mode}."
+        return loss
+
+    def state_dict(self):
+        own = [self.latest.copy(), self.mean.total, sorted(self.seen), len(self.mode)]
+        return {"inner": self.inner.state_dict(), "own": own}
+
+
+OWN = [Wrapper, Lookahead, Combined, Duck, Forwarding, InGroups, WithHistory, WithArrays]
 TORCHS = [getattr(torch.optim, name) for name in ("ASGD", "Adafactor", "Adagrad", "NAdam", "Rprop")]
 
 
@@ -195,6 +229,41 @@ def test_nonfinite_state_reaches_no_checkpoint_wherever_it_lies(optimizer):
     fit(Model(optimizer), make_batches(5), spoil, guard, saver)
     assert (guard.stats.rollbacks, guard.incidents[0].cause.phase) == (1, "optimizer")
     assert is_finite(torch.load(saver.best_model_path, weights_only=False)["optimizer_states"])
+
+
+PLAIN_DATA = {
+    "array": lambda optimizer: optimizer.latest.fill(math.inf),
+    "array of a weight": lambda optimizer: first_state(optimizer)["sum"].fill(math.nan),
+    "NumPy scalar": lambda optimizer: optimizer.param_groups[0].update(peak=np.float32("nan")),
+    "object": lambda optimizer: setattr(optimizer.mean, "total", math.nan),
+    "list": lambda optimizer: first_state(optimizer).update(norms=[1.0, math.nan]),
+}
+
+
+@pytest.mark.parametrize("where", PLAIN_DATA)
+def test_nonfinite_plain_data_is_found_and_put_back(where):
+    guard, means = NanGuardCallback(snapshot_every_n_steps=2), []
+    keep = at_batch(0, lambda trainer: means.append(trainer.optimizers[0].mean))
+    spoil = at_batch(6, lambda trainer: PLAIN_DATA[where](trainer.optimizers[0]))
+    trainer = fit(Model(WithArrays), make_batches(7), keep, spoil, guard)
+    assert_identical(training_state(trainer), training_state(fit(Model(WithArrays), make_batches(4))))
+    assert (guard.stats.rollbacks, guard.incidents[0].cause.phase) == (1, "optimizer")
+    assert trainer.optimizers[0].mean is means[0]
+
+
+def test_nan_as_a_placeholder_in_plain_data_is_no_fault():
+    class Unfilled(Wrapper):
+        def __init__(self, parameters):
+            super().__init__(parameters)
+            self.last_loss = math.nan
+
+        def step(self, closure=None):
+            self.state["history"].setdefault("losses", np.full(100, math.nan))[0] = 1
+            return super().step(closure)
+
+    guard = NanGuardCallback(snapshot_every_n_steps=2)
+    fit(Model(Unfilled), make_batches(5), guard)
+    assert not guard.incidents
 
 
 def test_a_limit_of_inf_among_the_settings_is_no_fault():
