@@ -20,6 +20,8 @@ class Plan:
     hold_schedulers: bool = False
     diagnose_first: bool = False
     """The update will go ahead and destroy the evidence."""
+    rehearse: bool = False
+    """Make the skipped update and take it back, to see whether the user's code cleans its gradients."""
 
 
 PROCEED = Plan()

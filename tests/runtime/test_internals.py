@@ -26,6 +26,13 @@ def test_modules_and_metrics():
     assert [internals.uncompiled_name(name) for name, _ in nn.Sequential(wrapper).named_modules()] == ["", "0", "0"]
 
 
+def test_step_hooks():
+    optimizer = sgd(Model().parameters())
+    assert not internals.has_step_hooks(optimizer)
+    optimizer.register_step_pre_hook(print)
+    assert internals.has_step_hooks(optimizer)
+
+
 def test_tensors():
     tensor = torch.tensor([3.0, 4.0])
     internals.copy_all([tensor[:1]], [torch.tensor([-3.0])])
