@@ -54,6 +54,7 @@ class RestorePoints:
 
     def __init__(self, every: int) -> None:
         self._to_verify = min(_STEPS_TO_VERIFY, every)
+        self._worth_an_extra = max(_WORTH_A_TRIAL, every // 3)
         self._losses: deque[float] = deque(maxlen=_STEPS_TO_VERIFY)
         self._first_level: float | None = None
         self._best_level = math.inf
@@ -83,6 +84,11 @@ class RestorePoints:
                 point.level = statistics.median(self._losses)
                 self._first_level = point.level if self._first_level is None else self._first_level
                 self._best_level = min(self._best_level, point.level)
+
+    @property
+    def has_much_to_lose(self) -> bool:
+        """Whether a snapshot out of turn could pay. That leaves room for two of them between the regular ones."""
+        return bool(self.kept) and self.updates - self.kept[-1].updates > self._worth_an_extra
 
     def is_about_as_good(self, loss: float, other: float) -> bool:
         """A loss near 0 may bounce by any factor, so the margin is at least a fifth of the starting level."""

@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import (
+    History,
     Model,
     Sabotage,
     adam,
@@ -20,6 +22,7 @@ from tests.helpers import (
     make_batches,
     one_line,
     sgd,
+    training_state,
     without,
 )
 
@@ -64,6 +67,33 @@ def test_a_fit_that_ends_just_after_a_wrecking_update(kind, steps_left):
     guarded(model, make_batches(31 + steps_left), Sabotage([30], 1e30), saver, guard={"snapshot_every_n_steps": 5})
     assert held_out_loss(model) < 0.2
     assert_identical(torch.load(saver.best_model_path, weights_only=True)["state_dict"], model.state_dict())
+
+
+class Hyperbolic(Model):
+    def loss(self, batch):
+        return (self.net(batch[0]) - batch[1]).cosh().mean() * batch[2].mean()
+
+
+@pytest.mark.parametrize("cause", ["learning rate", "gradient"])
+def test_an_update_that_is_seen_to_be_huge_costs_only_itself(cause):
+    def glitch(optimizer):
+        return LambdaLR(optimizer, lambda step: 1e9 if (step, cause) == (70, "learning rate") else 1)
+
+    made, history = make_batches(85), History()
+    made[70][2].mul_(1e9 if cause == "gradient" else 1)
+    guard = guarded(Hyperbolic(scheduler=glitch, batch_norm=True), made, history)
+    assert "Rolled back 1 update to step 70" in one_line(guard.incidents[0])
+    assert_identical(history.states[81]["model"], history.states[70]["model"])
+    assert_identical(history.states[81]["optimizers"][0]["state"], history.states[70]["optimizers"][0]["state"])
+
+
+def test_huge_updates_that_do_no_harm_leave_the_run_as_it_is():
+    def restarts(optimizer):
+        return LambdaLR(optimizer, lambda step: 0.9 ** (step % 45))
+
+    made, options = make_batches(140), {"scheduler": restarts, "batch_norm": True, "dropout": 0.1}
+    actual = training_state(fit(Model(**options), made, NanGuardCallback()))
+    assert_identical(actual, training_state(fit(Model(**options), made)))
 
 
 def test_a_spike_that_outlasts_a_rollback():

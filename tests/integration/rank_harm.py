@@ -15,8 +15,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_nanguard import NanGuardCallback, is_replaying
+from tests.handlers.test_rehearsal import InClipping
 from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, without
 from tests.integration.rank_setup import Gathering, Syncing
 
@@ -168,12 +170,28 @@ def a_streak_of_bad_data_on_one_rank_costs_no_progress(rank):
     assert guard.stats.rollbacks == 0
 
 
+def a_learning_rate_that_jumps_on_one_rank(rank):
+    def glitch(optimizer):
+        return LambdaLR(optimizer, lambda step: 1e30 if (step, rank.rank) == (42, 1) else 1)
+
+    made, guard = rank.batches(45), NanGuardCallback(patience=2, save_reproductions=0)
+    actual = rank.train(Syncing(adam, glitch), made, guard)
+    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:42])[:-1])
+
+
+def gradients_that_the_module_cleans(rank):
+    made, guard = rank.batches(8, dict.fromkeys(range(2, 8), "backward")), NanGuardCallback(patience=2)
+    assert_identical(rank.train(InClipping(), made, guard), rank.train(InClipping(), without(made, [2, 3])))
+
+
 EVERYWHERE = [
+    a_learning_rate_that_jumps_on_one_rank,
     a_signal_on_one_rank_during_a_joint_replay,
     an_empty_mean_on_one_rank_is_applied,
     a_streak_of_bad_data_on_one_rank_costs_no_progress,
 ]
 UNDER_DDP = [
+    gradients_that_the_module_cleans,
     signals_on_either_side_of_a_diagnosis,
     signals_during_and_after_a_check_of_the_weights,
     an_error_on_one_rank_still_saves_on_exception,
