@@ -172,7 +172,7 @@ def a_streak_of_bad_data_on_one_rank_costs_no_progress(rank):
 
 def a_learning_rate_that_jumps_on_one_rank(rank):
     def glitch(optimizer):
-        return LambdaLR(optimizer, lambda step: 1e30 if (step, rank.rank) == (42, 1) else 1)
+        return LambdaLR(optimizer, lambda step: 1e30 if (step, rank.rank) == (42, 0) else 1)
 
     made, guard = rank.batches(45), NanGuardCallback(patience=2, save_reproductions=0)
     actual = rank.train(Syncing(adam, glitch), made, guard)
