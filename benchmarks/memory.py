@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,9 +17,10 @@ from lightning_nanguard import NanGuardCallback
 
 def in_a_fresh_process(function, *args):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that freed tensors leave the resident set at once.
-    with multiprocessing.get_context("spawn").Pool(1, common.quiet) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), common.quiet) as pool:
+        result = pool.submit(function, *args)
         del os.environ["MALLOC_MMAP_THRESHOLD_"]
-        return pool.apply(function, args)
+        return result.result()
 
 
 def peak_since_last_call(device):

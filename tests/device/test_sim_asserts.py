@@ -79,6 +79,16 @@ def test_a_value_is_refused_before_the_kernel_runs(name):
     assert {refuses_as_the_cpu_does(ON_VALUES[name], each) for each in values} == {False, True}
 
 
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("as_lengths", [tuple, torch.tensor])
+def test_lengths_that_make_ctc_labels_of_the_padding_are_refused(context, as_lengths):
+    scores, labels = torch.rand(5, 2, 4).log_softmax(2).to("sim"), torch.tensor([[1, 3], [2, -100]]).to("sim")
+    with context(), ReplayMode(Deadline()):
+        assert F.ctc_loss(scores, labels, as_lengths([5, 5]), as_lengths([2, 1]), reduction="sum").isfinite()
+        with pytest.raises(BadArgument, match="target -100"):
+            F.ctc_loss(scores, labels, as_lengths([5, 5]), as_lengths([1, 2]))
+
+
 def test_an_experiment_that_would_index_out_of_range_is_inconclusive():
     class Ragged(Model):
         """Documents lie end to end, and one is empty."""

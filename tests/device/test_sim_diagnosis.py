@@ -16,7 +16,7 @@ class Root(torch.autograd.Function):
 
     @staticmethod
     def forward(context, x):
-        out = torch.empty_like(x)  # allocated
+        out = torch.empty_like(x)  # first op
         with sim.pointers(x, out) as (source, target):
             torch.sqrt(source, out=target)
         context.save_for_backward(out)
@@ -30,27 +30,48 @@ class Root(torch.autograd.Function):
         return out
 
 
+class RootInPlace(torch.autograd.Function):
+    """Overwrites what it is given, or a contiguous copy of it, as Liger's rotary embedding and cross-entropy do."""
+
+    @staticmethod
+    def forward(context, x):
+        flat = x.view(-1)  # first op
+        with sim.pointers(flat) as (values,):
+            values.sqrt_()
+        context.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient = gradient.clone()
+        with sim.pointers(gradient, *context.saved_tensors) as (above, root):
+            above.div_(2 * root)
+        return gradient
+
+
 class Fused(nn.Module):
-    def __init__(self, shift):
+    def __init__(self, shift, kernel):
         super().__init__()
-        self.shift = shift
+        self.shift, self.kernel = shift, kernel
 
     def forward(self, out, gate):
-        return Root.apply(gate[:, :1] * (out.square() + 1) + self.shift).view(-1, 1).mul(2)
+        return self.kernel.apply(gate[:, :1] * (out.square() + 1) + self.shift).view(-1, 1).mul(2)
 
 
 @pytest.mark.parametrize(("shift", "phase"), [(-0.5, "forward"), (0.0, "backward")])
-def test_a_kernel_that_writes_past_the_dispatcher_is_blamed(shift, phase):
+@pytest.mark.parametrize("kernel", [Root, RootInPlace])
+def test_a_kernel_that_writes_past_the_dispatcher_is_blamed(shift, phase, kernel):
     model = Model()
-    model.gate = Fused(shift)
+    model.gate = Fused(shift, kernel)
     cause = guarded(model, make_batches(2, {1: "forward"}), **sim.options()).incidents[0].cause
-    assert (cause.phase, cause.op, cause.module, cause.rows) == (phase, "Root", "gate", (BAD_ROW,))
-    assert phase == "backward" or cause.line == line_of("allocated", Root)
+    assert (cause.phase, cause.op, cause.module, cause.rows) == (phase, kernel.__name__, "gate", (BAD_ROW,))
+    assert phase == "backward" or cause.line == line_of("first op", kernel)
 
 
-def test_one_that_only_passes_a_nan_on_is_not():
+@pytest.mark.parametrize("kernel", [Root, RootInPlace])
+def test_one_that_only_passes_a_nan_on_is_not(kernel):
     model = Model()
-    model.gate = Fused(0.0)
+    model.gate = Fused(0.0, kernel)
     assert guarded(model, make_batches(2, {1: "input"}), **sim.options()).incidents[0].cause.phase == "input"
 
 

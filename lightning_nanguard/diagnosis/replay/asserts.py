@@ -69,6 +69,15 @@ def _one_hot(given: _Arguments) -> None:
     _within(given["self"], 0, classes - 1 if classes >= 0 else math.inf, "class")
 
 
+def _ctc_labels(given: _Arguments) -> None:
+    """Its kernel reads past its input instead of asserting. Other lengths would make labels of the padding."""
+    targets = given["targets"]
+    if targets.dim() == 2:
+        lengths = torch.as_tensor(given["target_lengths"], device=targets.device).reshape(-1, 1)
+        targets = targets[torch.arange(targets.shape[1], device=targets.device) < lengths]
+    _within(targets, 0, given["log_probs"].shape[-1] - 1, "target")
+
+
 def _masked_scatter(given: _Arguments) -> None:
     mask, _ = torch.broadcast_tensors(given["mask"], given["self"])
     _require(mask.count_nonzero() <= given["source"].numel(), "the mask selects more elements than the source has")
@@ -118,6 +127,7 @@ _CHECKS_BY_NAMES: dict[str, Callable[[_Arguments], None]] = {
         given["target"], -1, _classes(given) - 1, "target"
     ),
     "max_unpool2d max_unpool3d": lambda given: _index(given["indices"], math.prod(given["output_size"])),
+    "ctc_loss cudnn_ctc_loss": _ctc_labels,
     "one_hot": _one_hot,
     "masked_scatter": _masked_scatter,
     "repeat_interleave": _repeat_interleave,

@@ -11,13 +11,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_nanguard.diagnosis.replay.mode import ReplayMode, is_collective
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
-from lightning_nanguard.diagnosis.trace import kernels, values
+from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import BadInput, Call, op_name
+from lightning_nanguard.diagnosis.trace.kernels import Kernels
 from lightning_nanguard.diagnosis.trace.nodes import Nodes
 from lightning_nanguard.diagnosis.trace.origins import Origin, Source, Taint
 from lightning_nanguard.diagnosis.trace.sites import Sites
 from lightning_nanguard.diagnosis.trace.values import Contents
-from lightning_nanguard.runtime import batches, containers, internals, state, tensors
+from lightning_nanguard.runtime import batches, containers, internals, state
 from lightning_nanguard.runtime.containers import tensors_in
 
 _HOPS_WITH_ROWS = 12
@@ -41,7 +42,7 @@ class Tracer(ReplayMode):
         self._taints: dict[tuple[int, bool], Taint] = {}
         self._known: dict[int, tuple[Source, str]] = {}
         self._references: dict[int, object] = {}
-        self._allocations: dict[int, kernels.Allocation] = {}
+        self._kernels = Kernels(self._sites, self._nodes)
         self._as_numbers: dict[str, Taint] = {}
         self._length: int | None = None
         self._order = 0
@@ -90,8 +91,8 @@ class Tracer(ReplayMode):
     def _lookup(self, tensor: Tensor, found: Contents, nan: bool) -> Taint:
         if (known := self._taints.get((_key(tensor), nan))) is not None:
             return known
-        if (allocation := self._allocations.get(_key(tensor))) is not None:
-            return self._with_rows(allocation.taint(found.word(nan), nan), tensor)
+        if (target := self._kernels.targets.get(_key(tensor))) is not None and _key(tensor) not in self._known:
+            return self._with_rows(target.taint(found.word(nan), nan), tensor)
         # What no op of the replay made is from the batch or the model, or else a global or a NumPy array.
         source, name = self._known.get(_key(tensor), _FROM_OUTSIDE)
         if name is None and self.communicates and self._sites.here().line is None:
@@ -123,8 +124,7 @@ class Tracer(ReplayMode):
 
         if name == "_local_scalar_dense" and isinstance(result, float) and not math.isfinite(result):
             self._as_numbers[str(result)] = self._taint_of(args[0])
-        if kernels.ALLOCATES.fullmatch(name) and storage_of(result) is not None:
-            self._note_allocation(name, result, node)
+        self._kernels.note(name, [] if op.is_view else tensors_in(result), node, self._order, self._taints_among)
         # Under inference mode `to`, `reshape` and the like arrive whole, and count as views even where they copy.
         is_view = op.is_view and all(_key(view) == _key(inputs[0]) for view in tensors_in(result))
         if (is_view and name != "lift_fresh") or _UNWRITTEN.match(name):
@@ -146,21 +146,10 @@ class Tracer(ReplayMode):
         return result
 
     def _has_seen(self, tensor: Tensor) -> bool:
-        return _key(tensor) in self._references or _key(tensor) in self._allocations
+        return _key(tensor) in self._references or _key(tensor) in self._kernels.targets
 
-    def _note_allocation(self, name: str, tensor: Tensor, node: Any) -> None:
-        if not tensors.is_float(tensor) or (node is not None and internals.custom_function_name(node) is None):
-            return
-        function, given = self._sites.caller()
-        here = self._sites.here()
-        origin = Origin("forward", self._order, "", function or name, here, inputs=kernels.UNSEEN)
-        if node is not None:
-            op, site = self._nodes.forward_call(node)
-            origin = Origin(
-                "backward", self._order, "", op, site, node=self._nodes.position(node), backward_line=here.line
-            )
-        inputs = [entry.taint for entry in self._bad_among([each for each in given if self._has_seen(each)])]
-        self._allocations[_key(tensor)] = kernels.Allocation(origin, inputs, StorageWeakRef(tensor.untyped_storage()))
+    def _taints_among(self, given: list[Tensor]) -> list[Taint]:
+        return [entry.taint for entry in self._bad_among([each for each in given if self._has_seen(each)])]
 
     def _store(self, output: Tensor, taint: Taint) -> None:
         key = (self._pin(output), taint.nan)
