@@ -72,12 +72,26 @@ def clocked(kind):
     return Clocked()
 
 
+class BareRead(pl.Callback):
+    """The least that any check of every gradient can cost."""
+
+    def __init__(self):
+        self.clock = Clock()
+        self.clock.wrap(self, ["on_before_optimizer_step"], running=True)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad.sum()
+
+
+CLOCKED = {"clocked": "time inside the guard", "bare read": "time of a bare `sum()` of each gradient"}
 VARIANTS = {
     "no guard": list,
     "no guard again (control)": list,
     "an empty callback": lambda: [pl.Callback()],
     "guard": lambda: [NanGuardCallback()],
     "clocked": lambda: [clocked(NanGuardCallback)],
+    "bare read": lambda: [BareRead()],
     "`ActivationMonitor(every_n_steps=1)`": lambda: [ActivationMonitor(every_n_steps=1)],
     "hand-written `isfinite().all()` loop": lambda: [peers.IsfiniteLoop()],
     "`arc-training`": lambda: [peers.arc()],
@@ -104,7 +118,7 @@ class Run(threading.Thread):
             self.done.release()
             self.go.acquire()
             torch.set_anomaly_enabled("detect_anomaly" in self.name)  # All that the Trainer's flag does. It is global.
-            clock = self.callbacks[0].clock if self.name == "clocked" and self.times else Clock()
+            clock = self.callbacks[0].clock if self.name in CLOCKED and self.times else Clock()
             began, hooks_began = common.now(), clock.total
             yield from itertools.islice(batches, self.turn)
             self.times.append(common.now() - began)
@@ -157,16 +171,14 @@ def measure(workload, names, turn, turns, args, precision="32-true"):
 
     plain, timed = runs["no guard"], runs["clocked"]
     step = sum(plain.times[1:]) / (turn * turns)
-    hooks = statistics.mean(timed.in_hooks[1:]) / turn
+    inside = {name: statistics.mean(runs[name].in_hooks[1:]) / turn for name in CLOCKED if name in runs}
     if turn * turns < 100:  # Too short to meet a snapshot.
-        hooks += timed.callbacks[0].snapshot_time / 100
-    column = {
-        "unguarded step": f"{step * 1e3:,.2f} ms",
-        "time inside the guard": f"{hooks * 1e3:.3f} ms, {hooks / step:.2%}",
-    }
+        inside["clocked"] += timed.callbacks[0].snapshot_time / 100
+    column = {"unguarded step": f"{step * 1e3:,.2f} ms"}
+    column |= {CLOCKED[name]: f"{seconds * 1e3:.3f} ms, {seconds / step:.2%}" for name, seconds in inside.items()}
     runs.setdefault("guard", timed)
     ratios = {name: f"{ratio(run.times[1:], plain.times[1:], turn):.3f}" for name, run in runs.items()}
-    return column | {name: ratio for name, ratio in ratios.items() if name not in ("no guard", "clocked")}
+    return column | {name: ratio for name, ratio in ratios.items() if name not in ("no guard", *CLOCKED)}
 
 
 def main():
