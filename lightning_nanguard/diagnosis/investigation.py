@@ -96,7 +96,9 @@ class Investigation:
             failure, tracer = self._trace(self._usual)
         contents = tracer.module_contents
         assert contents is not None
-        left = [f"the step writes to the weight `{name}`" for name in contents.written_weights()]
+        undone = self._replayer.undone
+        written = [name for name in contents.written_weights() if undone is not None and name not in undone]
+        left = [f"the step writes to the weight `{name}`" for name in written]
         left += [f"the attribute `{name}` holds NaN" for name in contents.attributes_with_nan()]
         self._not_undone = wording.listing(left) if self._replayer.runner.stage == "train" else ""
         if failure is not None and contents.with_nan():

@@ -1,7 +1,7 @@
 """The state that training carries from step to step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,13 @@ def buffer_slots(model: nn.Module) -> Iterator[tuple[str, MutableMapping[str, An
         table = internals.buffer_table(module)
         for key in table:
             yield f"{prefix}.{key}".lstrip("."), table, key
+
+
+def parameter_slots(model: nn.Module, names: Collection[str]) -> Iterator[tuple[str, MutableMapping[str, Any], str]]:
+    """The same for the parameters with these names."""
+    for prefix, module in named_modules(model) if names else ():
+        table = internals.parameter_table(module)
+        yield from ((name, table, key) for key in table if (name := f"{prefix}.{key}".lstrip(".")) in names)
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -13,6 +13,9 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.runtime import containers, internals, state, tensors
 from lightning_nanguard.runtime.loop import LoggedValues
 from lightning_nanguard.runtime.state import TrainingState
+from lightning_nanguard.runtime.written_weights import WrittenWeights
+
+_LOOKING = ("look for weights that the step writes to", "A skipped step may leave a trace in them.")
 
 
 class Entries:
@@ -83,9 +86,13 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 class StepState:
-    """The buffers, torchmetrics and logged values as they were when a step began, and the memory of PowerSGD."""
+    """The buffers, torchmetrics and logged values as they were when a step began, and the memory of PowerSGD.
+
+    An untrained parameter that the step writes to counts as a buffer.
+    """
 
     def __init__(self, training: TrainingState, logged: LoggedValues, console: Console) -> None:
+        self.written = WrittenWeights(training)
         self._training, self._logged, self._console = training, logged, console
         self._memory: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._find()
@@ -94,7 +101,7 @@ class StepState:
         model = self._training.model
         self._tables = [internals.buffer_table(module) for module in model.modules()]
         self._size = sum(map(len, self._tables))
-        self.slots = list(state.buffer_slots(model))
+        self.slots = [*state.buffer_slots(model), *state.parameter_slots(model, self.written.names)]
         self.buffers = Entries([(table, key) for _, table, key in self.slots])
         unregistered = state.unregistered_modules(model).values()
         metrics = [module for module in (*model.modules(), *unregistered) if isinstance(module, Metric)]
@@ -110,11 +117,21 @@ class StepState:
         """Look for buffers and metrics anew at the next capture."""
         self._size = -1
 
+    def look_for_writes(self) -> None:
+        """Call this after a backward pass, ahead of any update."""
+        if self.written.is_looking:
+            with self._console.attempt(*_LOOKING):
+                if self.written.after_backward():
+                    self.mark_stale()
+
     def capture(self) -> None:
         if sum(map(len, self._tables)) != self._size:
             self._find()
         if self._lazy:
             self._lazy = list(filter(_has_lazy_statistics, self._lazy))
+        if self.written.is_looking:
+            with self._console.attempt(*_LOOKING):
+                self.written.before_step()
         try:
             if self.slots:
                 self.buffers.capture()

@@ -318,7 +318,7 @@ def test_a_frozen_weight_that_the_step_writes_to_is_not_the_optimizers_doing():
 
     model = Step(step)
     model.codebook = nn.Parameter(torch.zeros(4), requires_grad=False)
-    cause = cause_of(model, "input")
+    cause = guarded(model, make_batches(4, {1: "input"})).incidents[0].cause  # Too early to know of the writes.
     assert cause.phase == "state"
     assert "batch[0]" in cause.evidence
     assert "make it a buffer" in cause.advice

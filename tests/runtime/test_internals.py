@@ -19,6 +19,7 @@ def test_modules_and_metrics():
     assert internals.is_normalization(norm)
     assert internals.is_a(norm, "_NormBase")
     assert internals.buffer_table(norm)["running_mean"] is norm.running_mean
+    assert internals.parameter_table(layer := nn.Linear(1, 1))["bias"] is layer.bias
     assert "sum_value" in internals.metric_fields(metric)
     assert set(internals.metric_fields(metric)) <= set(vars(metric))
     wrapper = torch.compile(norm, backend="eager")

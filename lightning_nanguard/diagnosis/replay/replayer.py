@@ -1,8 +1,8 @@
 """Runs one micro-batch's forward and backward pass again, and says what came out non-finite."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -70,19 +70,21 @@ class _Finished(Interruption):
 
 
 class Replayer:
-    """`rewind` puts the buffers back to where the step found them. Backward gets the loss times `loss_factor`.
+    """Within `rewind`, the buffers are as the step found them. Backward gets the loss times `loss_factor`.
 
     `errors` are those that have been tied to a non-finite value. They count as failures, and any other is raised.
+    `undone` names the weights that a skip puts back, if that is known.
     """
 
     def __init__(
         self,
         runner: StepRunner,
         loss_factor: float,
-        rewind: Callable[[], None] | None = None,
+        rewind: Callable[[], AbstractContextManager[None]] = nullcontext,
         errors: set[Signature] | None = None,
+        undone: Collection[str] | None = None,
     ) -> None:
-        self.runner, self.loss_factor, self._rewind = runner, loss_factor, rewind
+        self.runner, self.loss_factor, self._rewind, self.undone = runner, loss_factor, rewind, undone
         self.last_was_altered = False
         """Whether the latest replay had another batch, precision or seed than the step."""
         self.errors = set() if errors is None else errors
@@ -98,11 +100,10 @@ class Replayer:
     def rewound(self, micro_batch: MicroBatch) -> Iterator[sandbox.ModuleContents]:
         """Within this, the buffers, RNGs and step count are what `micro_batch` met."""
         with (
+            self._rewind(),
             sandbox.isolated(self.runner.state, self._rngs) as contents,
             self.runner.detached(micro_batch.position),
         ):
-            if self._rewind is not None:
-                self._rewind()
             for module, training in micro_batch.modes:
                 module.training = training
             if micro_batch.rng is not None:
