@@ -21,6 +21,8 @@ class RestorePoint:
     """How many updates led here, without those that were rolled back."""
     verified: bool
     """Whether healthy steps have followed it. Until then it may hold damage that has not shown yet."""
+    is_extra: bool = False
+    """Whether it was taken ahead of a huge update, and so ahead of any spike that this set off."""
     level: float | None = None
     """The median loss of those steps."""
 
@@ -62,8 +64,8 @@ class RestorePoints:
         self.updates = 0
         """How many led to the present weights."""
 
-    def add(self, step: int, verified: bool) -> RestorePoint:
-        self.kept.append(RestorePoint(step, self.updates, verified))
+    def add(self, step: int, verified: bool, is_extra: bool = False) -> RestorePoint:
+        self.kept.append(RestorePoint(step, self.updates, verified, is_extra))
         return self.kept[-1]
 
     def count_update(self, loss: float, steady: bool) -> None:
@@ -112,15 +114,18 @@ class RestorePoints:
         return [point for point in verified if point.level is None or self.is_well(point.level)] or verified[:1]
 
     def evict(self) -> RestorePoint:
-        """Drop the oldest, but not the last good one while there is another."""
-        others = [point for point in self.kept if point not in self._good()[-1:]]
-        self.kept.remove(point := (others or self.kept)[0])
+        """Drop the oldest, but spare the last good one and, after that, the last good one of a new task."""
+        good = self._good()[-1:]
+        later = self.kept[self.kept.index(good[0]) + 1 :] if good else []
+        levels = {point: point.level for point in later if point.level is not None}
+        best_since = [point for point, level in levels.items() if self.is_about_as_good(level, min(levels.values()))]
+        self.kept.remove(point := min(self.kept, key=lambda point: (point in good, point in best_since[-1:])))
         return point
 
     def distrust(self, since_step: int) -> None:
         """Drop what was taken during a spike and could pass for good, but for the oldest."""
         high = [point for point in self.kept if point.level is not None and not self.is_well(point.level)]
-        self.kept[1:] = [point for point in self.kept[1:] if point.step <= since_step or point in high]
+        self.kept[1:] = [each for each in self.kept[1:] if each.step <= since_step or each.is_extra or each in high]
 
     def choose(self, trials: Trials, before: RestorePoint | None = None) -> RestorePoint | None:
         """The newest snapshot from when the run was well and, if there is one, older than `before`.

@@ -1,6 +1,7 @@
 """Looks for non-finite values in the state that training carries from step to step."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.trouble import NonFiniteState
 from lightning_nanguard.runtime import containers, internals, tensors
+from lightning_nanguard.runtime.optimizers import is_scheduled
 from lightning_nanguard.runtime.ranks import Ranks
 from lightning_nanguard.runtime.state import TrainingState, named_modules
 
@@ -18,8 +20,8 @@ class StateCheck:
 
     Inf in a buffer is a mask or a best-so-far, since a step that puts it there is undone, and NaN that a buffer holds
     from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
-    setting holds from the start is a mask or a limit. Where an optimizer's plain data holds NaN before or right after
-    its first update, outside `param_groups`, that is a placeholder too.
+    setting holds from the start is a mask or a limit. What is not finite in an optimizer's plain data or scalars
+    before or right after its first update is a placeholder too, unless it is a setting that schedulers change.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
@@ -27,6 +29,7 @@ class StateCheck:
         self._seen: set[str] = set()
         self._may_hold_inf: set[str] = set()
         self._may_hold_nan: set[str] = set()
+        self._placeholders: set[str] = set()
         self._infs_in_weights: dict[str, int] = {}
 
     def find(self, strict: bool = False) -> NonFiniteState | None:
@@ -50,6 +53,7 @@ class StateCheck:
         bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
         bad_buffers = [name for name in bad_buffers if not self._is_placeholder(name, buffers[name])]
         optimizer += [name for name, value in numbers.items() if not self._is_usual(name, value)]
+        optimizer = [name for name in optimizer if name not in self._placeholders]
         self._seen.update(weights, buffers, numbers)
         # Averaging a mask's -inf gives NaN, which is the averaging callback's own affair.
         excused = tuple(f".{name}" for name in (*self._may_hold_inf, *self._infs_in_weights))
@@ -91,23 +95,27 @@ class StateCheck:
         return True
 
     def note_placeholders(self) -> None:
-        _, numbers = self._optimizer_state(self._state.weights())
-        self._may_hold_nan.update(
-            name for name, value in numbers.items() if math.isnan(value) and ".param_groups[" not in name
-        )
+        held, numbers = self._optimizer_state(self._state.weights(), leave_out=_holds_no_placeholder)
+        scalars = {(0, name): tensor for name, tensor in held.items() if tensor.numel() == 1}
+        self._placeholders.update(name for _, name in self._scan(scalars))
+        self._placeholders.update(name for name, value in numbers.items() if math.isnan(value))
 
     def _is_usual(self, name: str, value: float) -> bool:
         if name not in self._seen and math.isinf(value):
             self._may_hold_inf.add(name)
-        return math.isfinite(value) or name in self._may_hold_nan or (math.isinf(value) and name in self._may_hold_inf)
+        return math.isfinite(value) or (math.isinf(value) and name in self._may_hold_inf)
 
-    def _optimizer_state(self, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
+    def _optimizer_state(
+        self, weights: dict[str, Tensor], leave_out: Callable[[Any], bool] = lambda key: False
+    ) -> tuple[dict[str, Tensor], dict[str, float]]:
         """Its tensors, and the largest magnitude in each of its floats, NumPy arrays and lists of numbers."""
         names = {id(weight): name for name, weight in weights.items()}
         found: dict[str, Any] = {}
         with self._console.attempt("look into the optimizer", "Its state goes unchecked."):
             for label, table in self._state.tables().items():
                 for key, entry in table.state().items():
+                    if leave_out(key):
+                        continue
                     root = (
                         f"{label}{key}" if table.kind == "attributes" else f"{label}[{names.get(id(key), key)!r:.200}]"
                     )
@@ -115,6 +123,11 @@ class StateCheck:
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
         floats = {name: _floats_in(value) for name, value in found.items()}
         return held, {name: float(np.abs(each).max()) for name, each in floats.items() if each.size}
+
+
+def _holds_no_placeholder(key: Any) -> bool:
+    """A scalar weight's moments are scalars too."""
+    return key.numel() == 1 if isinstance(key, Tensor) else is_scheduled(key)
 
 
 def _floats_in(leaf: Any) -> np.ndarray:

@@ -10,10 +10,12 @@ from torch.optim.lr_scheduler import LambdaLR
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import (
     History,
+    Manual,
     Model,
     Sabotage,
     adam,
     assert_identical,
+    at_batch,
     fit,
     guarded,
     halted,
@@ -21,6 +23,7 @@ from tests.helpers import (
     loader,
     make_batches,
     one_line,
+    ours,
     sgd,
     training_state,
     without,
@@ -85,6 +88,27 @@ def test_an_update_that_is_seen_to_be_huge_costs_only_itself(cause):
     assert "Rolled back 1 update to step 70" in one_line(guard.incidents[0])
     assert_identical(history.states[81]["model"], history.states[70]["model"])
     assert_identical(history.states[81]["optimizers"][0]["state"], history.states[70]["optimizers"][0]["state"])
+
+
+def test_the_snapshot_ahead_of_a_huge_update_outlives_the_spike_that_follows(recwarn):
+    class Quartic(Model):
+        def loss(self, batch):
+            return (self.net[-1](self.net[0](batch[0])) - batch[1]).square().mean()
+
+    made = make_batches(110)
+    made[70][1].mul_(1e3)
+    guard = guarded(Quartic(), made)
+    assert "climbed by orders of magnitude" in ours(recwarn)[0]
+    assert "to step 70," in one_line(guard.incidents[-1])
+
+
+def test_a_rate_that_jumps_in_a_later_optimizer_of_the_step():
+    def glitch(trainer):
+        trainer.optimizers[1].param_groups[0]["lr"] = 1e30
+
+    mend = at_batch(60, lambda trainer: trainer.optimizers[1].param_groups[0].update(lr=0.02))
+    guard = guarded(Manual(), make_batches(75), at_batch(59, glitch), mend)
+    assert "to step 60," in one_line(guard.incidents[-1])
 
 
 def test_huge_updates_that_do_no_harm_leave_the_run_as_it_is():

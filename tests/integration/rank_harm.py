@@ -180,7 +180,7 @@ def a_learning_rate_that_jumps_on_one_rank(rank):
 
 
 def gradients_that_the_module_cleans(rank):
-    made, guard = rank.batches(8, dict.fromkeys(range(2, 8), "backward")), NanGuardCallback(patience=2)
+    made, guard = rank.batches(8, dict.fromkeys(range(2, 8), "backward")), NanGuardCallback(fault_window=2)
     assert_identical(rank.train(InClipping(), made, guard), rank.train(InClipping(), without(made, [2, 3])))
 
 

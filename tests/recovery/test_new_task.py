@@ -13,6 +13,7 @@ from tests.helpers import (
     Sabotage,
     adam,
     assert_identical,
+    at_batch,
     fit,
     guarded,
     halted,
@@ -66,6 +67,39 @@ def test_a_wreck_after_it_goes_back_only_a_little(rise, value):
         torch.equal(state["model"]["net.0.weight"], restored["net.0.weight"]) for state in history.states[165:185]
     )
     assert guard.stats.rollbacks == 1
+
+
+def test_damage_after_it_does_not_push_out_the_best_snapshot_since():
+    made, model, plain = two_tasks(260), learner(), learner()
+    guarded(model, made, Sabotage([185], 1e4), Sabotage([255]), guard={"snapshot_every_n_steps": 20})
+    fit(plain, made[:150])
+    assert sum(map(model.loss, made[-20:])) < sum(map(plain.loss, made[-20:]))
+
+
+class Weighted(Model):
+    def __init__(self):
+        super().__init__(adam)
+        self.register_buffer("factor", torch.tensor(1.0))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == CHANGE:
+            self.factor.fill_(1e4)
+
+    def loss(self, batch):
+        return self.factor * super().loss(batch)
+
+
+def test_a_weight_of_the_loss_in_a_buffer_does_not_flatter_older_snapshots():
+    made, model = make_batches(150, dict.fromkeys(range(120, 132), "forward")), Weighted()
+    guard = guarded(model, made, Sabotage([145]), guard={"snapshot_every_n_steps": 20})
+    assert [incident.action for incident in guard.incidents] == ["skip", "rollback"]
+    assert model.factor == 1e4
+
+
+def test_such_a_buffer_is_rolled_back_if_it_is_what_fails():
+    wreck = at_batch(30, lambda trainer: model.factor.fill_(math.inf))
+    guard = guarded(model := Weighted(), make_batches(45), wreck)
+    assert (guard.stats.rollbacks, model.factor) == (1, 1)
 
 
 @pytest.mark.parametrize("action", ["rollback", "halt", "warn"])

@@ -176,7 +176,7 @@ class WithArrays(Wrapper):
 
     def __init__(self, parameters):
         super().__init__(parameters)
-        self.latest, self.mean, self.seen, self.mode = np.zeros(3), Mean(), set(), "warming up"
+        self.latest, self.mean, self.seen, self.mode = np.zeros(3), Mean(), set(), bytearray()
 
     def step(self, closure=None):
         loss, group = super().step(closure), self.param_groups[0]
@@ -189,7 +189,7 @@ class WithArrays(Wrapper):
         self.mean.total += self.latest.sum()
         self.mean.count += 1
         self.seen.add(self.mean.count)
-        self.mode = f"{self.mode}."
+        self.mode.append(0)
         return loss
 
     def state_dict(self):
@@ -251,14 +251,17 @@ def test_nonfinite_plain_data_is_found_and_put_back(where):
     assert trainer.optimizers[0].mean is means[0]
 
 
-def test_nan_as_a_placeholder_in_plain_data_is_no_fault():
+def test_placeholders_in_plain_data_and_scalars_are_no_fault():
     class Unfilled(Wrapper):
         def __init__(self, parameters):
             super().__init__(parameters)
-            self.last_loss = math.nan
+            self.last_loss, self.best = math.nan, torch.tensor(math.inf)
+            self.param_groups[0].update(recent=[math.nan] * 3, itself=(loop := {}))
+            loop["loop"] = loop
 
         def step(self, closure=None):
             self.state["history"].setdefault("losses", np.full(100, math.nan))[0] = 1
+            self.state[self.param_groups[0]["params"][0]].setdefault("lowest", torch.tensor(math.inf))
             return super().step(closure)
 
     guard = NanGuardCallback(snapshot_every_n_steps=2)

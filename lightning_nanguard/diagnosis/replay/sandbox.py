@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -47,7 +47,8 @@ class ModuleContents:
     Containers are copied shallowly at once. A tensor is copied only when an op is about to write to it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, others: Sequence[object] = ()) -> None:
+        """`others` are further objects whose attributes are kept."""
         self.tensors: dict[str, Tensor] = {}
         self.has_iterator = False
         """What a replay draws from one is lost to the run."""
@@ -58,6 +59,8 @@ class ModuleContents:
         for prefix, module in (*state.named_modules(model), *self.unregistered.items()):
             if not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
                 self._keep_attributes(module, prefix, _DEPTH)
+        for index, other in enumerate(others):
+            self._keep_attributes(other, f"{type(other).__name__}[{index}]", _DEPTH)
         self._by_storage: dict[int, list[Tensor]] = {}
         for tensor in self.tensors.values():
             if (storage := storage_of(tensor)) is not None:
@@ -164,13 +167,13 @@ def storage_of(tensor: Tensor) -> int | None:
 
 
 @contextmanager
-def isolated(training: TrainingState, rngs: Rngs) -> Iterator[ModuleContents]:
+def isolated(training: TrainingState, rngs: Rngs, others: Sequence[object] = ()) -> Iterator[ModuleContents]:
     """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
     model, weights = training.model, training.weights()  # That reshards, which must come before the copies below.
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
         stack.callback(rngs.set, rngs.get())
-        module_contents = ModuleContents(model)
+        module_contents = ModuleContents(model, others)
         # Batch normalization writes to its statistics without the dispatcher knowing.
         tables = map(internals.buffer_table, (*model.modules(), *module_contents.unregistered.values()))
         buffers = Entries([(table, key) for table in tables for key in table])
