@@ -14,14 +14,16 @@ from lightning_nanguard.runtime.optimizers import is_scheduled
 from lightning_nanguard.runtime.ranks import Ranks
 from lightning_nanguard.runtime.state import TrainingState, named_modules
 
+_LOOKING = ("look into the optimizer", "Its state goes unchecked.")
+
 
 class StateCheck:
     """Checks weights, buffers, optimizer state and weight averages.
 
     Inf in a buffer is a mask or a best-so-far, since a step that puts it there is undone, and NaN that a buffer holds
     from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
-    setting holds from the start is a mask or a limit. What is not finite in an optimizer's plain data or scalars
-    before or right after its first update is a placeholder too, unless it is a setting that schedulers change.
+    setting holds from the start is a mask or a limit. What is not finite in an optimizer's plain data, scalars or
+    modules before or right after its first update is a placeholder too, unless it is a setting that schedulers change.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
@@ -47,7 +49,7 @@ class StateCheck:
     def find_local(self, strict: bool = False) -> NonFiniteState | None:
         weights, buffers = self._state.weights(), self._state.buffers()
         held, numbers = self._optimizer_state(weights)
-        kinds = (weights, buffers, held, self._state.averages())
+        kinds = (weights, buffers, held | self._optimizer_modules(), self._state.averages())
         bad = self._scan({(kind, name): tensor for kind, named in enumerate(kinds) for name, tensor in named.items()})
         bad_weights, bad_buffers, optimizer, averages = ([name for k, name in bad if k == kind] for kind in range(4))
         bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
@@ -97,7 +99,8 @@ class StateCheck:
     def note_placeholders(self) -> None:
         held, numbers = self._optimizer_state(self._state.weights(), leave_out=_holds_no_placeholder)
         scalars = {(0, name): tensor for name, tensor in held.items() if tensor.numel() == 1}
-        self._placeholders.update(name for _, name in self._scan(scalars))
+        in_modules = {(0, name): tensor for name, tensor in self._optimizer_modules().items()}
+        self._placeholders.update(name for _, name in self._scan(scalars | in_modules))
         self._placeholders.update(name for name, value in numbers.items() if math.isnan(value))
 
     def _is_usual(self, name: str, value: float) -> bool:
@@ -105,13 +108,18 @@ class StateCheck:
             self._may_hold_inf.add(name)
         return math.isfinite(value) or (math.isinf(value) and name in self._may_hold_inf)
 
+    def _optimizer_modules(self) -> dict[str, Tensor]:
+        with self._console.attempt(*_LOOKING):
+            return self._state.optimizer_modules()
+        return {}
+
     def _optimizer_state(
         self, weights: dict[str, Tensor], leave_out: Callable[[Any], bool] = lambda key: False
     ) -> tuple[dict[str, Tensor], dict[str, float]]:
         """Its tensors, and the largest magnitude in each of its floats, NumPy arrays and lists of numbers."""
         names = {id(weight): name for name, weight in weights.items()}
         found: dict[str, Any] = {}
-        with self._console.attempt("look into the optimizer", "Its state goes unchecked."):
+        with self._console.attempt(*_LOOKING):
             for label, table in self._state.tables().items():
                 for key, entry in table.state().items():
                     if leave_out(key):

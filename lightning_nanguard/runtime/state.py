@@ -108,6 +108,17 @@ class TrainingState(ABC):
             found.update(tables(optimizer, f"optimizer{index}", seen))
         return found
 
+    def optimizer_modules(self) -> dict[str, Tensor]:
+        """The tensors of the modules that optimizers keep, other than the model's own."""
+        found = {
+            f"{label}<{type(module).__name__} {index}>.{name}": tensor
+            for label, table in self.tables().items()
+            for index, module in enumerate(table.modules())
+            for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        }
+        own = set(map(id, (*self.weights().values(), *self.buffers().values()))) if found else set()
+        return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
+
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
             drop_gradients(optimizer)

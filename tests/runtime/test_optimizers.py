@@ -197,7 +197,25 @@ class WithArrays(Wrapper):
         return {"inner": self.inner.state_dict(), "own": own}
 
 
-OWN = [Wrapper, Lookahead, Combined, Duck, Forwarding, InGroups, WithHistory, WithArrays]
+class Averaging(Wrapper):
+    """Keeps a module, whose mask is no fault."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.average = torch.nn.ParameterList(weight.detach().clone() for weight in self.param_groups[0]["params"])
+        self.average.register_buffer("mask", torch.tensor([0, -math.inf]), persistent=False)
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        for average, weight in zip(self.average, self.param_groups[0]["params"], strict=True):
+            average.data.lerp_(weight.data, 0.1)
+        return loss
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict(), "average": dict(self.average.state_dict())}
+
+
+OWN = [Wrapper, Lookahead, Combined, Duck, Forwarding, InGroups, WithHistory, WithArrays, Averaging]
 TORCHS = [getattr(torch.optim, name) for name in ("ASGD", "Adafactor", "Adagrad", "NAdam", "Rprop")]
 
 
@@ -217,6 +235,7 @@ SPOILERS = {
     Wrapper: lambda optimizer: first_state(optimizer.inner)["exp_avg_sq"].fill_(math.inf),
     Lookahead: lambda optimizer: optimizer.slow[0].fill_(math.nan),
     Combined: lambda optimizer: first_state(optimizer.parts[1])["exp_avg_sq"].fill_(math.inf),
+    Averaging: lambda optimizer: optimizer.average[0].data.fill_(math.nan),
     InGroups: lambda optimizer: optimizer.param_groups[0].update(d=math.nan),
     WithHistory: lambda optimizer: first_state(optimizer).update(total=math.nan),
 }
