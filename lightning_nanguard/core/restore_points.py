@@ -75,7 +75,8 @@ class RestorePoints:
         self.updates += 1
         if math.isfinite(loss):
             self._losses.append(loss)
-        if steady and self.kept and self.updates - self.kept[-1].updates >= self._to_verify:
+        newest = self.kept[-1] if self.kept else None
+        if steady and newest and newest.level is None and self.updates - newest.updates >= self._to_verify:
             for point in self.kept:
                 point.verified = True
             self._note_levels()

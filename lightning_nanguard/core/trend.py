@@ -40,14 +40,17 @@ class Trend:
         self._history: deque[tuple[int, float]] = deque(maxlen=_BLOCK * _BLOCKS_KEPT)
         self._unsettled_for = 0
         self.spiking = False
+        self.is_settled = True
+        """Whether none of the last five values passed the limit."""
 
     def add(self, step: int, value: float) -> None:
         if not math.isfinite(value):
             return
         self._history.append((step, value))
-        self._above.append(value > self.limit)
-        above = sum(self._above)
-        self.spiking, self._unsettled_for = above >= 3, self._unsettled_for + 1 if above else 0
+        if value > self.limit or not self.is_settled:
+            self._above.append(value > self.limit)
+            self.spiking, self.is_settled = sum(self._above) >= 3, not any(self._above)
+            self._unsettled_for = 0 if self.is_settled else self._unsettled_for + 1
         self._signed |= value < 0
         self._block.append(abs(value))
         if len(self._block) == _BLOCK:
@@ -77,11 +80,6 @@ class Trend:
             self._first_level = level
         baseline = statistics.median_low(self._levels) if self._signed else self._lowest
         self.limit = max(_FACTOR * baseline, self._first_level / 10, self._floor)
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether none of the last five values passed the limit."""
-        return not self._unsettled_for
 
     @property
     def rise_has_lasted(self) -> bool:

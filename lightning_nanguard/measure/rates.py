@@ -15,10 +15,12 @@ class RateWatch:
 
     def has_jumped(self, optimizers: Iterable[Optimizer]) -> bool:
         """Whether the highest rate of any of them is over ten times what it was at the last call."""
-        return max(map(self._has_jumped, optimizers), default=False)
-
-    def _has_jumped(self, optimizer: Optimizer) -> bool:
-        rates = (group.get("lr") for group in optimizer.param_groups)
-        rate = max((each for each in rates if isinstance(each, float)), default=0.0)
-        last, self._last[id(optimizer)] = self._last.get(id(optimizer), rate), rate
-        return rate > _JUMP * last
+        jumped = False
+        for optimizer in optimizers:
+            rate = 0.0
+            for group in optimizer.param_groups:
+                if isinstance(own := group.get("lr"), float):
+                    rate = max(rate, own)
+            jumped |= rate > _JUMP * self._last.get(id(optimizer), rate)
+            self._last[id(optimizer)] = rate
+        return jumped
