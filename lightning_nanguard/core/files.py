@@ -2,6 +2,7 @@
 
 import glob
 import posixpath
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
@@ -59,7 +60,7 @@ def rename(source: str, target: str) -> None:
 @contextmanager
 def whole(path: str) -> Iterator[str]:
     """Yield a hidden name to write a file or folder under, and give it its real name once that has worked."""
-    partial = partial_name(path)
+    partial = partial_name(f"{path}.{uuid.uuid4().hex[:8]}")  # Ranks that report on their own may write at once.
     try:
         yield partial
         rename(partial, path)

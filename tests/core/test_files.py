@@ -18,3 +18,10 @@ def test_a_path_is_never_taken_for_a_pattern(protocol, name, tmp_path):
     assert files.read(f"{root}/{name}/folder/a", 100) == b"mine"
     files.remove(f"{root}/{name}/folder")
     assert filesystem.find(inner) == [f"{inner}/run1/folder/a"]
+
+
+def test_two_writers_of_one_file_do_not_get_in_each_others_way(tmp_path):
+    with files.whole(path := str(tmp_path / "list")) as partial:
+        files.write(partial, "slow")
+        files.write(path, "fast")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"list": "slow"}
