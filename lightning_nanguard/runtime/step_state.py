@@ -101,6 +101,8 @@ class StepState:
         model = self._training.model
         self._tables = [internals.buffer_table(module) for module in model.modules()]
         self._size = sum(map(len, self._tables))
+        self.has_buffers = self._size > 0
+        """Ranks agree on this, though they may have seen the step write to different parameters."""
         self.slots = [*state.buffer_slots(model), *state.parameter_slots(model, self.written.names)]
         self.buffers = Entries([(table, key) for _, table, key in self.slots])
         unregistered = state.unregistered_modules(model).values()

@@ -18,6 +18,7 @@ from tests.helpers import (
     training_state,
     without,
 )
+from tests.recovery.test_update import Raw
 
 
 def clean(optimizer, *args):
@@ -42,16 +43,6 @@ class Cleaning(torch.optim.AdamW):
 def with_hook(weights):
     (optimizer := adam(weights)).register_step_pre_hook(clean)
     return optimizer
-
-
-class Raw(Model):
-    automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        optimizer = self.optimizers(use_pl_optimizer=False)
-        optimizer.zero_grad()
-        self.manual_backward(self.loss(batch))
-        optimizer.step()
 
 
 CLEANERS = {

@@ -21,6 +21,7 @@ from lightning_nanguard import NanGuardCallback, is_replaying
 from tests.handlers.test_rehearsal import InClipping
 from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, without
 from tests.integration.rank_setup import Gathering, Syncing
+from tests.runtime.test_written_weights import in_place, quantizing
 
 
 @contextlib.contextmanager
@@ -184,6 +185,15 @@ def gradients_that_the_module_cleans(rank):
     assert_identical(rank.train(InClipping(), made, guard), rank.train(InClipping(), without(made, [2, 3])))
 
 
+def a_parameter_that_the_step_writes_to_on_one_rank(rank):
+    def make():
+        return quantizing(Model, lambda model, mean: rank.rank and in_place(model, mean))
+
+    made = rank.batches(5, {3: "input"})
+    actual = rank.train(make(), made, NanGuardCallback(), max_epochs=2)
+    assert_identical(actual, rank.train(make(), without(made, [3]), max_epochs=2))
+
+
 EVERYWHERE = [
     a_learning_rate_that_jumps_on_one_rank,
     a_signal_on_one_rank_during_a_joint_replay,
@@ -191,6 +201,7 @@ EVERYWHERE = [
     a_streak_of_bad_data_on_one_rank_costs_no_progress,
 ]
 UNDER_DDP = [
+    a_parameter_that_the_step_writes_to_on_one_rank,
     gradients_that_the_module_cleans,
     signals_on_either_side_of_a_diagnosis,
     signals_during_and_after_a_check_of_the_weights,
