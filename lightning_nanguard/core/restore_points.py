@@ -24,7 +24,7 @@ class RestorePoint:
     is_extra: bool = False
     """Whether it was taken ahead of a huge update, and so ahead of any spike that this set off."""
     level: float | None = None
-    """The median loss of those steps."""
+    """The median loss of the steps that verified it."""
 
 
 @dataclass(frozen=True)

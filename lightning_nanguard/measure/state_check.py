@@ -129,7 +129,7 @@ class StateCheck:
                     )
                     found |= containers.named_leaves(entry, root, lambda leaf: id(leaf) not in names)
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
-        floats = {name: _floats_in(value) for name, value in found.items()}
+        floats = {name: _floats_in(value) for name, value in found.items() if name not in held}
         return held, {name: float(np.abs(each).max()) for name, each in floats.items() if each.size}
 
 

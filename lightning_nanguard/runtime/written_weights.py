@@ -28,7 +28,7 @@ class WrittenWeights:
     def before_step(self) -> None:
         if self._unused is not None:
             suspects = {name: w for name, w in self._weights().items() if name in self._unused or not w.requires_grad}
-            self._before = _checksums(suspects)
+            self._before = _checksums({name: w for name, w in suspects.items() if name not in self.names})
 
     def after_backward(self) -> bool:
         """Return whether there are new names."""
@@ -37,7 +37,7 @@ class WrittenWeights:
             self._unused = {name for name, w in weights.items() if w.grad is None and len(self._state.optimizers) == 1}
             self.is_looking = True
             return False
-        now = _checksums({name: weights[name] for name in self._before.keys() & weights.keys() - self.names})
+        now = _checksums({name: weights[name] for name in self._before.keys() & weights.keys()})
         known = len(self.names)
         for size, name in sorted((weights[name].nbytes, name) for name in now if now[name] != self._before[name]):
             if self._bytes + size <= MOST_BYTES:
