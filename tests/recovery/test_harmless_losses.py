@@ -20,6 +20,7 @@ from tests.helpers import (
     guarded,
     halted,
     is_finite,
+    loader,
     make_batches,
     make_trainer,
     one_line,
@@ -41,6 +42,14 @@ def answers(count, cut_off):
     """All labels of an answer that is cut off are ignored. Its loss is 0/0, and its gradient is 0."""
     made = [(x, x.argmax(1)) for x, *_ in make_batches(count)]
     return [(x, y.fill_(-100) if index in cut_off else y) for index, (x, y) in enumerate(made)]
+
+
+class Stream:
+    def __init__(self, made):
+        self.made = made
+
+    def __iter__(self):
+        return iter(self.made)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
@@ -78,8 +87,18 @@ def test_sorted_data_may_have_more_empty_batches_in_a_row_than_the_window_allows
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize(("epochs", "empty"), [(1, range(45)), (1, range(5, 59)), (3, range(1, 60))])
+@pytest.mark.parametrize("has_length", [True, False])
+def test_most_of_the_data_may_be_empty(epochs, empty, has_length):
+    made, model, plain = answers(60, empty), Tagger(), Tagger()
+    data = loader(made) if has_length else Stream(made)
+    make_trainer(NanGuardCallback(fault_window=10), max_epochs=epochs).fit(model, data)
+    fit(plain, without(made, empty), max_epochs=epochs)
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
 @pytest.mark.parametrize(
-    ("labelled", "epochs", "faults"), [(10, 1, 21), (0, 1, 21), (0, 50, 41)], ids=["the rest", "all", "every epoch"]
+    ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 40)], ids=["the rest", "all", "every epoch"]
 )
 def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, epochs, faults):
     made, model, plain = answers(40, range(labelled, 40)), Tagger(), Tagger()
@@ -89,11 +108,11 @@ def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, ep
     assert_identical(model.state_dict(), plain.state_dict())
 
 
-def test_a_stream_of_unknown_length_may_be_empty_for_as_long_as_it_was_not():
+def test_a_stream_without_any_labels_halts_once_it_has_come_round():
     guard = NanGuardCallback(fault_window=10)
     with pytest.raises(TrainingHaltedError):
-        make_trainer(guard).fit(Tagger(), iter(answers(80, range(25, 80))))
-    assert guard.stats.faults == 26
+        make_trainer(guard, max_epochs=-1).fit(Tagger(), Stream(answers(30, range(30))))
+    assert guard.stats.faults == 31
 
 
 TERMS = {
