@@ -23,7 +23,7 @@ class Trend:
     lowest median of the last 1,000 values. For a signed series, the baseline is the median magnitude. A series that
     falls to almost nothing may bounce by any factor, so the limit is at least `floor` and a tenth of the first median.
 
-    A series that jumps and then stays level for 20 values is not diverging, so that level becomes its baseline.
+    A series that has been high for 20 values and has stopped rising is not diverging, so that becomes its baseline.
     """
 
     def __init__(self, name: str, floor: float, first_level: float | None = None) -> None:
@@ -55,17 +55,20 @@ class Trend:
         self._block.append(abs(value))
         if len(self._block) == _BLOCK:
             self._close_block()
-        if self._unsettled_for == _LASTING:
-            self._follow_jump()
+        if self._unsettled_for and not self._unsettled_for % _LASTING:
+            self._follow_rise()
 
-    def _follow_jump(self) -> None:
-        history = list(self._history)
-        before, since = history[-_LASTING - _BLOCK : -_LASTING], history[-_LASTING:]
-        parts = (before, since[: _LASTING // 2], since[_LASTING // 2 :])
-        old, early, late = (statistics.median(abs(value) for _, value in part) for part in parts)
-        if early > _ORDINARY_FACTOR * old and late <= 2 * early:
+    def _follow_rise(self) -> None:
+        """Compare the last two quarters of the rise, so that a slow one does not pass for level."""
+        spike, history = self.spike(), list(self._history)
+        if spike is None:
+            return
+        part = max(_LASTING // 2, len(spike.points) // 4)
+        parts = (history[-2 * part : -part], history[-part:])
+        early, late = (statistics.median(abs(value) for _, value in each) for each in parts)
+        if late <= (1.25 if part > _LASTING // 2 else 2) * early:
             self._clear()
-            for step, value in since:
+            for step, value in history[-_LASTING:]:
                 self.add(step, value)
 
     def _close_block(self) -> None:

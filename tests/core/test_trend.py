@@ -50,6 +50,17 @@ def test_a_lasting_shift_becomes_the_usual_level(level):
     assert not trend.spiking
 
 
+@pytest.mark.parametrize("rate", [1.02, 1.1, 1.5])
+def test_a_gradual_rise_is_the_usual_level_once_it_has_stopped(rate):
+    trend, rise = Trend("loss", floor=1.0), [rate**step for step in range(int(4 / math.log10(rate)))]
+    for step, value in enumerate([1] * 50 + rise):
+        trend.add(step, value)
+    assert trend.spike().start.value < 4
+    for step in range(len(rise) // 2 + 40):
+        trend.add(50 + len(rise) + step, rise[-1])
+    assert trend.spike() is None
+
+
 @pytest.mark.parametrize(("rate", "spikes"), [(1, False), (0.95, False), (1.2, True)])
 def test_a_jump_is_the_usual_level_after_20_values_unless_it_climbs_on(rate, spikes):
     trend = Trend("loss", floor=1.0)

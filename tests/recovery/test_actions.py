@@ -171,6 +171,14 @@ def test_with_no_applied_step_to_undo_it_halts():
     assert "no applied step to undo" in " ".join(str(error).split())
 
 
+def test_a_resumed_run_skips_a_streak_that_it_begins_with(tmp_path):
+    made, model, plain = make_batches(30, dict.fromkeys(range(15), "forward")), Model(), Model()
+    fit(Model(), made[15:], NanGuardCallback()).save_checkpoint(tmp_path / "last.ckpt")
+    guarded(model, made, ckpt_path=tmp_path / "last.ckpt", max_epochs=2)
+    fit(plain, made[15:], max_epochs=2)
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
 def test_the_halt_checkpoint_resumes():
     model, made = Model(adam, decaying), make_batches(20, dict.fromkeys(range(5, 8), "forward"))
     error = halted(model, made, guard={"action": "halt", "patience": 3}, min_steps=15)

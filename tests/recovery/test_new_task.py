@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import (
+    BAD_ROW,
     History,
     Model,
     Sabotage,
@@ -103,9 +104,25 @@ def test_such_a_buffer_is_rolled_back_if_it_is_what_fails():
 
 
 @pytest.mark.parametrize("action", ["rollback", "halt", "warn"])
-def test_a_fault_at_the_new_level_is_not_called_a_divergence(action):
-    guard = guarded(learner(), two_tasks(100, {99: "forward"}), guard={"action": action})
-    assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.op) == ("forward", "log")
+@pytest.mark.parametrize(("rise", "at"), [("sudden", 66), ("sudden", 99), ("gradual", 104), ("gradual", 130)])
+@pytest.mark.parametrize(("fault", "op"), [("forward", "log"), ("backward", "sqrt")])
+def test_a_fault_with_a_cause_of_its_own_is_not_called_a_divergence(action, rise, at, fault, op):
+    cause = guarded(learner(), two_tasks(at + 1, {at: fault}, rise), guard={"action": action}).incidents[0].cause
+    assert (cause.phase, cause.op, cause.rows) == (fault, op, (BAD_ROW,))
+
+
+def test_a_gradual_rise_that_has_stopped_is_not_blamed_for_a_later_wreck():
+    guard = guarded(learner(), two_tasks(200, rise="gradual"), Sabotage([195]))
+    assert guard.incidents[0].cause.phase != "divergence"
+
+
+@pytest.mark.parametrize("fault", ["input", "forward"])
+def test_bad_data_during_the_rise_does_not_make_the_weights_count_as_wrecked(fault):
+    made, plain = two_tasks(90, dict.fromkeys(range(68, 90), fault)), learner()
+    error = halted(learner(), made, ModelCheckpoint(every_n_train_steps=10), guard={"action": "halt"})
+    fit(plain, made[:68])
+    assert error.incident.count == 10
+    assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], plain.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -116,6 +133,14 @@ def test_a_halt_for_bad_data_keeps_what_was_learned(keywords):
     error = halted(learner(), made, guard=keywords)
     fit(plain, made[:130])
     assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], plain.state_dict())
+
+
+def test_rollback_on_spike_lets_a_quick_learner_leave_the_first_task_behind():
+    made, model = make_batches(200), Model()
+    made[CHANGE:] = [(x, y + 100, gate) for x, y, gate in made[CHANGE:]]
+    guard = guarded(model, made, guard={"rollback_on_spike": True, "max_rollbacks": 1})
+    assert guard.stats.rollbacks == 1
+    assert model.loss(made[-1]) < 10
 
 
 def test_rollback_on_spike_gives_way_to_it_and_spares_the_learning_rate():

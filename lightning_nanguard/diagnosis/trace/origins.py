@@ -1,5 +1,6 @@
 """Where a non-finite value began, and what it went through."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,8 @@ from lightning_nanguard.diagnosis.trace.sites import Site
 from lightning_nanguard.diagnosis.trace.values import Position
 
 Source = Literal["input", "state", "attribute", "constant", "remote", "forward", "backward"]
+
+_INFINITE_AT_A_POINT = r"(x?log(2|10|1p|y|it)?|r?sqrt|div|reciprocal|a(cos|sin|cosh|tanh)|erfinv|\w*ctc_loss)_?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,14 @@ class Origin:
     backward_line: tuple[str, int] | None = None
     earlier: "Taint | None" = None
     """A value that was harmless until this op met it."""
+
+    @property
+    def may_be_overflow(self) -> bool:
+        """Whether it began with values that grew too large, as opposed to bad data or an op outside its domain."""
+        if self.overflow or (self.earlier is not None and self.earlier.origin.may_be_overflow):
+            return True
+        is_computed_inf = self.source in ("forward", "backward") and self.value != "NaN"
+        return is_computed_inf and not re.fullmatch(_INFINITE_AT_A_POINT, self.op or "")
 
 
 @dataclass(frozen=True, slots=True)
