@@ -194,7 +194,15 @@ def a_parameter_that_the_step_writes_to_on_one_rank(rank):
     assert_identical(actual, rank.train(make(), without(made, [3]), max_epochs=2))
 
 
+def a_fault_on_one_rank_while_the_loss_is_high(rank):
+    made, guard = rank.batches(20, {18: "forward"}), NanGuardCallback(save_reproductions=0)
+    made[12:] = [(x, 100 * y, gate) for x, y, gate in made[12:]]
+    assert_identical(rank.train(Gathering(adam), made, guard), rank.train(Gathering(adam), without(made, [18])))
+    assert [(incident.cause.op, incident.cause.rank) for incident in guard.incidents] == [("log", 1)]
+
+
 EVERYWHERE = [
+    a_fault_on_one_rank_while_the_loss_is_high,
     a_learning_rate_that_jumps_on_one_rank,
     a_signal_on_one_rank_during_a_joint_replay,
     an_empty_mean_on_one_rank_is_applied,
