@@ -97,6 +97,17 @@ def test_most_of_the_data_may_be_empty(epochs, empty, has_length):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+def test_a_streak_may_be_longer_than_an_epoch_if_it_fills_none():
+    class Shifting(Tagger):
+        def training_step(self, batch, batch_idx):
+            is_empty = 35 <= self.global_step < 75
+            return super().training_step(empty[batch_idx] if is_empty else batch, batch_idx)
+
+    empty = answers(30, range(30))
+    guard = guarded(Shifting(), answers(30, ()), guard={"fault_window": 10}, max_epochs=4)
+    assert (guard.stats.steps, guard.stats.faults) == (120, 40)
+
+
 @pytest.mark.parametrize(
     ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 40)], ids=["the rest", "all", "every epoch"]
 )
@@ -108,11 +119,11 @@ def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, ep
     assert_identical(model.state_dict(), plain.state_dict())
 
 
-def test_a_stream_without_any_labels_halts_once_it_has_come_round():
+def test_a_stream_without_any_labels_halts_once_an_epoch_of_known_length_has_had_none():
     guard = NanGuardCallback(fault_window=10)
     with pytest.raises(TrainingHaltedError):
         make_trainer(guard, max_epochs=-1).fit(Tagger(), Stream(answers(30, range(30))))
-    assert guard.stats.faults == 31
+    assert guard.stats.faults == 60
 
 
 TERMS = {
