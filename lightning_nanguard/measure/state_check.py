@@ -1,6 +1,7 @@
 """Looks for non-finite values in the state that training carries from step to step."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class StateCheck:
     from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
     setting holds from the start is a mask or a limit. What is not finite in an optimizer's plain data, scalars or
     modules before or right after its first update is a placeholder too, unless it is a setting that schedulers change.
+    So is Inf in its other tensors, but for running averages and sums.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
@@ -54,6 +56,7 @@ class StateCheck:
         bad_weights, bad_buffers, optimizer, averages = ([name for k, name in bad if k == kind] for kind in range(4))
         bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
         bad_buffers = [name for name in bad_buffers if not self._is_placeholder(name, buffers[name])]
+        optimizer = [n for n in optimizer if n not in self._may_hold_inf or tensors.has_nan(kinds[2][n])]
         optimizer += [name for name, value in numbers.items() if not self._is_usual(name, value)]
         optimizer = [name for name in optimizer if name not in self._placeholders]
         self._seen.update(weights, buffers, numbers)
@@ -97,10 +100,12 @@ class StateCheck:
         return True
 
     def note_placeholders(self) -> None:
-        held, numbers = self._optimizer_state(self._state.weights(), leave_out=_holds_no_placeholder)
-        scalars = {(0, name): tensor for name, tensor in held.items() if tensor.numel() == 1}
-        in_modules = {(0, name): tensor for name, tensor in self._optimizer_modules().items()}
-        self._placeholders.update(name for _, name in self._scan(scalars | in_modules))
+        weights = self._state.weights()
+        held, numbers = self._optimizer_state(weights, leave_out=_holds_no_placeholder)
+        any_value = {name: tensor for name, tensor in held.items() if tensor.numel() == 1} | self._optimizer_modules()
+        only_inf = {name: tensor for name, tensor in self._optimizer_state(weights)[0].items() if not _is_running(name)}
+        for _, name in self._scan({(0, name): tensor for name, tensor in (only_inf | any_value).items()}):
+            (self._placeholders if name in any_value else self._may_hold_inf).add(name)
         self._placeholders.update(name for name, value in numbers.items() if math.isnan(value))
 
     def _is_usual(self, name: str, value: float) -> bool:
@@ -131,6 +136,11 @@ class StateCheck:
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
         floats = {name: _floats_in(value) for name, value in found.items() if name not in held}
         return held, {name: float(np.abs(each).max()) for name, each in floats.items() if each.size}
+
+
+def _is_running(name: str) -> bool:
+    """Whether what follows the weight's name is that of a running average or sum, as in `['bias']['exp_avg_sq']`."""
+    return bool(re.search("avg|exp|mom|sq|sum|var|acc", name.partition("]")[2] or name))
 
 
 def _holds_no_placeholder(key: Any) -> bool:

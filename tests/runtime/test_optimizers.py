@@ -288,6 +288,34 @@ def test_placeholders_in_plain_data_and_scalars_are_no_fault():
     assert not guard.incidents
 
 
+class Bounded(Wrapper):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight].setdefault("upper", torch.full_like(weight, math.inf))
+        return super().step(closure)
+
+
+def test_a_tensor_that_holds_inf_from_the_first_update_on_is_no_fault(tmp_path):
+    guard = NanGuardCallback(snapshot_every_n_steps=2)
+    fit(Model(Bounded), make_batches(5), guard).save_checkpoint(tmp_path / "last.ckpt")
+    fit(Model(Bounded), make_batches(5), guard, ckpt_path=tmp_path / "last.ckpt", max_epochs=2)
+    assert (guard.stats.steps, guard.incidents) == (10, [])
+
+
+def test_nan_in_such_a_tensor_is_found():
+    guard = NanGuardCallback()
+    spoil = at_batch(3, lambda trainer: first_state(trainer.optimizers[0])["upper"].fill_(math.nan))
+    fit(Model(Bounded), make_batches(5), spoil, guard)
+    assert (guard.stats.rollbacks, guard.incidents[0].cause.phase) == (1, "optimizer")
+
+
+def test_inf_in_a_running_average_is_no_placeholder():
+    guard = NanGuardCallback()
+    spoil = at_batch(0, lambda trainer: SPOILERS[Wrapper](trainer.optimizers[0]))
+    fit(Model(Wrapper), make_batches(5), spoil, guard)
+    assert guard.stats.rollbacks == 1
+
+
 def test_a_limit_of_inf_among_the_settings_is_no_fault():
     guard = NanGuardCallback()
     fit(Model(lambda weights: sgd([{"params": list(weights), "growth_rate": math.inf}])), make_batches(3), guard)
