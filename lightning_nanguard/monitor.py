@@ -169,6 +169,7 @@ class StepMonitor:
 
     def flush(self, status: str = "running") -> None:
         if status != "running":
+            self._tracker.finish()
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
             error = self._error

@@ -40,6 +40,11 @@ class HealthTracker:
             health.note_first_trouble(step)
         return math.isfinite(loss) and self._add_loss(step, loss)
 
+    def finish(self) -> None:
+        """No step is left to show whether the last losses, if they were high, would have come down again."""
+        if self._over and self._health.last_restore == self._restore:
+            self._health.note_spike(self._health.last_step)
+
     def _add_loss(self, step: int, loss: float) -> bool:
         health = self._health
         if health.last_restore != self._restore:

@@ -63,6 +63,14 @@ class RestorePoints:
         self.kept: list[RestorePoint] = []
         self.updates = 0
         """How many led to the present weights."""
+        self.given_up: RestorePoint | None = None
+        """One that was restored before a repeat went further back. A halt may still want it."""
+        self._restored: RestorePoint | None = None
+
+    @property
+    def held(self) -> list[RestorePoint]:
+        """All that take up memory."""
+        return [*self.kept, self.given_up] if self.given_up else self.kept
 
     def add(self, step: int, verified: bool, is_extra: bool = False) -> RestorePoint:
         self.kept.append(RestorePoint(step, self.updates, verified, is_extra))
@@ -116,6 +124,9 @@ class RestorePoints:
 
     def evict(self) -> RestorePoint:
         """Drop the oldest, but spare the last good one and, after that, the last good one of a new task."""
+        if (given_up := self.given_up) is not None:
+            self.given_up = None
+            return given_up
         good = self._good()[-1:]
         later = self.kept[self.kept.index(good[0]) + 1 :] if good else []
         levels = {point: point.level for point in later if point.level is not None}
@@ -150,9 +161,25 @@ class RestorePoints:
             return next(point for point, loss in losses.items() if self.is_about_as_good(loss, min(losses.values())))
         return ([point for point in candidates if point in self._good()] or candidates[:1])[-1]
 
+    def choose_for_halt(self, trials: Trials) -> RestorePoint | None:
+        best, other = self.choose(trials), self.given_up
+        if best is None or other is None or other.updates <= best.updates:
+            return best
+        ours, theirs = trials(best), trials(other)
+        if ours is None or theirs is None:
+            return other
+        return other if theirs.passed and self.is_about_as_good(theirs.loss, ours.loss) else best
+
     def go_back(self, point: RestorePoint) -> int:
         """Return how many updates that undoes."""
-        del self.kept[self.kept.index(point) + 1 :]
+        if point is self.given_up:
+            self.kept.append(point)
+            self.given_up = None
+        end = self.kept.index(point) + 1
+        if self._restored in self.kept[end:]:
+            self.given_up = self.given_up or self._restored
+        self._restored = point
+        del self.kept[end:]
         undone, self.updates, point.verified = self.updates - point.updates, point.updates, True
         self._losses.clear()
         return undone

@@ -121,6 +121,10 @@ class Trend:
         history = [(at, value) for at, value in self._history if at < step + _BLOCK and not value > self.limit]
         return self.loaded(StoredTrend(history=history, first_level=self._first_level if history else None))
 
+    def at_present_level(self) -> "Trend":
+        """A trend that knows only the last few values."""
+        return self.loaded(StoredTrend(history=list(self._history)[-_BLOCK:], first_level=None))
+
     def stored(self) -> StoredTrend:
         return StoredTrend(history=list(self._history), first_level=self._first_level)
 

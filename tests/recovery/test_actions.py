@@ -96,6 +96,15 @@ def test_each_repeat_goes_further_back_until_the_run_halts():
     assert "the limit of 3 rollbacks is reached" in " ".join(str(error).split())
 
 
+@pytest.mark.parametrize("diagnose", [True, False])
+def test_a_halt_takes_back_the_progress_that_the_repeats_gave_up(diagnose):
+    model, history, keywords = Model(), History(), {"snapshot_every_n_steps": 15, "diagnose": diagnose}
+    error = halted(model, make_batches(60), Sabotage([48, 50, 52, 54]), history, guard=keywords)
+    assert_identical(history.states[52]["model"], history.states[15]["model"])
+    assert_identical(model.state_dict(), history.states[30]["model"])
+    assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], model.state_dict())
+
+
 SCHEDULERS = {
     "none": None,
     "recursive": decaying,
@@ -169,6 +178,13 @@ def test_with_no_applied_step_to_undo_it_halts():
     error = halted(Model(), make_batches(20, dict.fromkeys(range(20), "forward")))
     assert error.incident.count == 10
     assert "no applied step to undo" in " ".join(str(error).split())
+    assert "resume" not in str(error)
+
+
+def test_a_halt_says_that_the_weights_of_a_resumed_checkpoint_may_be_the_cause(tmp_path):
+    fit(Model(), make_batches(20), Sabotage([19], 1e30)).save_checkpoint(tmp_path / "wrecked.ckpt")
+    error = halted(Model(), make_batches(20), ckpt_path=tmp_path / "wrecked.ckpt", max_epochs=2)
+    assert "try an earlier checkpoint" in " ".join(str(error).split())
 
 
 def test_a_resumed_run_skips_a_streak_that_it_begins_with(tmp_path):
@@ -372,3 +388,16 @@ def test_rollback_on_spike_acts_while_the_loss_is_finite(precision):
     )
     assert (guard.stats.faults, guard.stats.rollbacks, guard.incidents[0].cause.phase) == (0, 1, "divergence")
     assert model.loss(make_batches(1)[0]) < 1
+
+
+@pytest.mark.parametrize("at", [57, 58])
+def test_rollback_on_spike_does_not_wait_for_steps_that_will_not_come(at):
+    guard = guarded(model := Model(), make_batches(60), Sabotage([at], 1e4), guard={"rollback_on_spike": True})
+    assert guard.stats.rollbacks == 1
+    assert model.loss(make_batches(1)[0]) < 1
+
+
+@pytest.mark.parametrize("at", [57, 58])
+def test_a_run_that_ends_on_a_spike_is_not_called_healthy(at, caplog):
+    guarded(Model(), make_batches(60), Sabotage([at], 1e4))
+    assert "Spike at step 59" in caplog.text

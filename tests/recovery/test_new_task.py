@@ -143,6 +143,14 @@ def test_rollback_on_spike_lets_a_quick_learner_leave_the_first_task_behind():
     assert model.loss(made[-1]) < 10
 
 
+@pytest.mark.parametrize("at", range(CHANGE, CHANGE + 8))
+def test_rollback_on_spike_sees_a_wreck_just_after_the_change(at):
+    made, model = make_batches(100), Model(adam)
+    made[CHANGE:] = [(x, y + 10, gate) for x, y, gate in made[CHANGE:]]
+    guarded(model, made, Sabotage([at], 1e6), guard={"rollback_on_spike": True})
+    assert model.loss(made[-1]) < 1000
+
+
 def test_rollback_on_spike_gives_way_to_it_and_spares_the_learning_rate():
     made, model, plain = two_tasks(200), Model(), Model()
     guard = NanGuardCallback(rollback_on_spike=True, snapshot_every_n_steps=10)
