@@ -65,7 +65,7 @@ class RestorePoints:
         """How many led to the present weights."""
         self.given_up: RestorePoint | None = None
         """One that was restored before a repeat went further back. A halt may still want it."""
-        self._restored: RestorePoint | None = None
+        self.last_restored: RestorePoint | None = None
 
     @property
     def held(self) -> list[RestorePoint]:
@@ -176,9 +176,9 @@ class RestorePoints:
             self.kept.append(point)
             self.given_up = None
         end = self.kept.index(point) + 1
-        if self._restored in self.kept[end:]:
-            self.given_up = self.given_up or self._restored
-        self._restored = point
+        if self.last_restored in self.kept[end:]:
+            self.given_up = self.given_up or self.last_restored
+        self.last_restored = point
         del self.kept[end:]
         undone, self.updates, point.verified = self.updates - point.updates, point.updates, True
         self._losses.clear()

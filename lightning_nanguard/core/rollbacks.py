@@ -1,14 +1,12 @@
 """The rollbacks that count towards `max_rollbacks`, and the cut of the learning rate that they led to."""
 
 from lightning_nanguard.core.config import Config
-from lightning_nanguard.core.decisions import Decision
 from lightning_nanguard.core.levels import Levels
-from lightning_nanguard.core.restore_points import RestorePoint
 from lightning_nanguard.core.trouble import Reading
 
 
 class Rollbacks:
-    """Both are reset `rollback_reset_steps` applied steps after the last rollback."""
+    """The count and the cut are reset `rollback_reset_steps` applied steps after the last rollback."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -16,7 +14,6 @@ class Rollbacks:
         self.lr_factor = 1.0
         self.updates_since = 0
         """Since the last rollback or, without one, the start of the run. A resume does not reset it."""
-        self.last_restored: RestorePoint | None = None
         self.data_level: float | None = None
         """The first loss of the restored weights, if it was high already and all have been since."""
 
@@ -29,11 +26,11 @@ class Rollbacks:
         """Whether weights that were well do badly too, so that the data must have changed."""
         return self.count > 0 and self.data_level is not None
 
-    def add(self, decision: Decision) -> None:
-        if decision.cuts_rate:
+    def add(self, cuts_rate: bool) -> None:
+        if cuts_rate:
             self.lr_factor *= self._config.rollback_lr_factor
         self.count += 1
-        self.updates_since, self.last_restored = 0, decision.restore
+        self.updates_since = 0
 
     def note_level(self, reading: Reading, levels: Levels) -> None:
         """`levels` do not hold this step yet."""

@@ -51,12 +51,13 @@ class StateCheck:
     def find_local(self, strict: bool = False) -> NonFiniteState | None:
         weights, buffers = self._state.weights(), self._state.buffers()
         held, numbers = self._optimizer_state(weights)
-        kinds = (weights, buffers, held | self._optimizer_modules(), self._state.averages())
+        held |= self._optimizer_modules()
+        kinds = (weights, buffers, held, self._state.averages())
         bad = self._scan({(kind, name): tensor for kind, named in enumerate(kinds) for name, tensor in named.items()})
         bad_weights, bad_buffers, optimizer, averages = ([name for k, name in bad if k == kind] for kind in range(4))
         bad_weights = [name for name in bad_weights if not self._is_mask(name, weights[name], strict)]
         bad_buffers = [name for name in bad_buffers if not self._is_placeholder(name, buffers[name])]
-        optimizer = [n for n in optimizer if n not in self._may_hold_inf or tensors.has_nan(kinds[2][n])]
+        optimizer = [name for name in optimizer if name not in self._may_hold_inf or tensors.has_nan(held[name])]
         optimizer += [name for name, value in numbers.items() if not self._is_usual(name, value)]
         optimizer = [name for name in optimizer if name not in self._placeholders]
         self._seen.update(weights, buffers, numbers)
