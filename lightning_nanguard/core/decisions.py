@@ -40,7 +40,7 @@ class Decision:
     cuts_rate: bool = False
     """Whether a rollback lowers the learning rate."""
     is_aftermath: bool = False
-    """Whether it only follows from non-finite state that has been reported and left alone."""
+    """Whether it only follows from what was reported last, such as non-finite state that has been left alone."""
 
     @property
     def is_drastic(self) -> bool:

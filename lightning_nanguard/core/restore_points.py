@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _STEPS_TO_VERIFY = 20
 _WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
 """A snapshot that is not verified yet is considered only if it saves more updates than this."""
+_BLOW_UP = 100
 
 
 @dataclass(eq=False)
@@ -92,9 +93,15 @@ class RestorePoints:
     def _note_levels(self) -> None:
         for point in self.kept:
             if point.verified and point.level is None and self._losses:
-                point.level = statistics.median(self._losses)
+                point.level = self._starting_level() if self._first_level is None else statistics.median(self._losses)
                 self._first_level = point.level if self._first_level is None else self._first_level
                 self._best_level = min(self._best_level, point.level)
+
+    def _starting_level(self) -> float:
+        """The first updates may blow the loss up. Then only the loss before them tells how good the start was."""
+        losses = list(self._losses)
+        first, later = losses[0], min(losses[len(losses) // 2 :])
+        return first if first != 0 and later > max(_BLOW_UP * abs(first), 1) else statistics.median(losses)
 
     @property
     def has_much_to_lose(self) -> bool:

@@ -200,6 +200,17 @@ def one_small_all_reduce_a_step(rank):
     assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 60}
 
 
+def ddp_from_wrecked_weights(rank):
+    for kind in (Syncing, Gathering):
+        model, path = kind(), ""
+        model.net[-1].weight.data.fill_(1e30)
+        try:
+            rank.train(model, rank.batches(4), NanGuardCallback())
+        except TrainingHaltedError as error:
+            path = error.checkpoint_path
+        assert path is None
+
+
 def ddp_with_a_static_graph(rank):
     skip_and_diagnose(rank, static_graph=True)
 
@@ -245,6 +256,7 @@ EVERYWHERE = [
 SCENARIOS = {
     "ddp": [
         *EVERYWHERE,
+        ddp_from_wrecked_weights,
         ddp_with_a_static_graph,
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,

@@ -178,13 +178,7 @@ def test_with_no_applied_step_to_undo_it_halts():
     error = halted(Model(), make_batches(20, dict.fromkeys(range(20), "forward")))
     assert error.incident.count == 10
     assert "no applied step to undo" in " ".join(str(error).split())
-    assert "resume" not in str(error)
-
-
-def test_a_halt_says_that_the_weights_of_a_resumed_checkpoint_may_be_the_cause(tmp_path):
-    fit(Model(), make_batches(20), Sabotage([19], 1e30)).save_checkpoint(tmp_path / "wrecked.ckpt")
-    error = halted(Model(), make_batches(20), ckpt_path=tmp_path / "wrecked.ckpt", max_epochs=2)
-    assert "try an earlier checkpoint" in " ".join(str(error).split())
+    assert "earlier checkpoint" not in " ".join(str(error).split())
 
 
 def test_a_resumed_run_skips_a_streak_that_it_begins_with(tmp_path):

@@ -97,19 +97,21 @@ def test_most_of_the_data_may_be_empty(epochs, empty, has_length):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
-def test_a_streak_may_be_longer_than_an_epoch_if_it_fills_none():
-    class Shifting(Tagger):
-        def training_step(self, batch, batch_idx):
-            is_empty = 35 <= self.global_step < 75
-            return super().training_step(empty[batch_idx] if is_empty else batch, batch_idx)
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("empty", [[0], [1], [1, 2, 3], [0, 2, 4]], ids=str)
+def test_whole_epochs_may_be_without_labels(empty, diagnose):
+    class Shards(Tagger):
+        def train_dataloader(self):
+            return loader(answers(20, range(20) if self.current_epoch in empty else ()))
 
-    empty = answers(30, range(30))
-    guard = guarded(Shifting(), answers(30, ()), guard={"fault_window": 10}, max_epochs=4)
-    assert (guard.stats.steps, guard.stats.faults) == (120, 40)
+    model, plain, guard = Shards(), Tagger(), NanGuardCallback(fault_window=10, diagnose=diagnose)
+    make_trainer(guard, max_epochs=5, reload_dataloaders_every_n_epochs=1).fit(model)
+    fit(plain, answers(20, ()), max_epochs=5 - len(empty))
+    assert_identical(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize(
-    ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 40)], ids=["the rest", "all", "every epoch"]
+    ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 80)], ids=["the rest", "all", "every epoch"]
 )
 def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, epochs, faults):
     made, model, plain = answers(40, range(labelled, 40)), Tagger(), Tagger()
@@ -119,7 +121,7 @@ def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, ep
     assert_identical(model.state_dict(), plain.state_dict())
 
 
-def test_a_stream_without_any_labels_halts_once_an_epoch_of_known_length_has_had_none():
+def test_a_stream_without_any_labels_halts_after_two_epochs():
     guard = NanGuardCallback(fault_window=10)
     with pytest.raises(TrainingHaltedError):
         make_trainer(guard, max_epochs=-1).fit(Tagger(), Stream(answers(30, range(30))))

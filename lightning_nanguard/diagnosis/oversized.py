@@ -1,0 +1,55 @@
+"""Whether weights are wrecked, where no batch has been healthy that they could be tried on."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
+from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode, Vote
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.runtime import tensors
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.ranks import Ranks
+
+_LARGE_MATRIX, _LARGE_VECTOR = 2, 10
+"""As a root mean square. Embeddings begin at 1, and the gain of a trained normalization layer can be well above it."""
+_SMALL_PEAK = 0.1
+_FAR_WORSE = 100
+
+
+def find(
+    replayer: Replayer, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console, deadline: Deadline
+) -> tuple[str, ...]:
+    """The large weights, if a step that failed is finite once they are scaled down. All ranks call this together.
+
+    Sound weights may overflow fp16 too. So the replays are in fp32, where wrecked ones fail or give a huge loss.
+    """
+    large = _large(replayer.runner.state.weights(), replayer.device)
+    if ranks.any(not large or not micro_batches or bool(micro_batches[-1].why_not_replayable())):
+        return ()
+    change = Variation(dtype=torch.float32)
+
+    def replay(vote: Vote | None) -> Answer[bool]:
+        with ExitStack() as stack:
+            for weight in large.values():
+                stack.enter_context(tensors.holding(weight, weight.data / weight.data.abs().max() * _SMALL_PEAK))
+            scaled = replayer.run(micro_batches[-1], ReplayMode(deadline, vote), change)
+        present = replayer.run(micro_batches[-1], ReplayMode(deadline, vote), change)
+        is_worse = present.failure is not None or present.loss > _FAR_WORSE * max(abs(scaled.loss), 1)
+        return Answer(scaled.failure is None and is_worse)
+
+    are_to_blame = all(answer.value for answer in ask_every_rank(ranks, console, replay, is_enough=all))
+    return ranks.broadcast(tuple(large)) if are_to_blame else ()
+
+
+def _large(weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    trained = {name: weight for name, weight in weights.items() if weight.requires_grad and tensors.is_plain(weight)}
+    squares = tensors.squared_norms(list(trained.values()), device).tolist()
+    return {
+        name: weight
+        for (name, weight), square in zip(trained.items(), squares, strict=True)
+        if square > (_LARGE_MATRIX if weight.dim() > 1 else _LARGE_VECTOR) ** 2 * weight.numel()
+    }

@@ -1,0 +1,136 @@
+"""A fit whose weights are wrecked from the start, or from its first updates, though they stay finite."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+from lightning_nanguard import NanGuardCallback
+from tests.helpers import (
+    Manual,
+    Model,
+    Sabotage,
+    assert_identical,
+    at_batch,
+    fit,
+    guarded,
+    halted,
+    held_out_loss,
+    make_batches,
+    one_line,
+    ours,
+    sgd,
+    without,
+)
+
+
+def written():
+    return [path.name for path in Path().rglob("*.ckpt") if path.name != "wrecked.ckpt"]
+
+
+def wrecked(kind=Model, value=1e30):
+    model = kind()
+    model.net[-1].weight.data.fill_(value)
+    return model
+
+
+@pytest.mark.parametrize("action", ["rollback", "halt"])
+@pytest.mark.parametrize("steps", [2, 20])
+@pytest.mark.parametrize("was_guarded", [False, True])
+def test_a_resume_from_wrecked_weights_neither_saves_them_nor_ends_quietly(action, steps, was_guarded):
+    earlier = [NanGuardCallback(diagnose=False)] * was_guarded
+    fit(Model(), make_batches(steps), *earlier, Sabotage([steps - 1], 1e30)).save_checkpoint("wrecked.ckpt")
+    options = {"guard": {"action": action}, "ckpt_path": "wrecked.ckpt", "max_epochs": 2}
+    error = halted(Model(), make_batches(steps), ModelCheckpoint(save_last=True), **options)
+    assert (error.checkpoint_path, written()) == (None, [])
+    assert "net.4.weight scaled down" in one_line(error)
+    assert error.incident.cause.op == "pow"
+    assert "Start from an earlier checkpoint" in error.incident.cause.advice
+
+
+@pytest.mark.parametrize("kind", [Model, Manual])
+@pytest.mark.parametrize(("precision", "value"), [("32-true", 1e30), ("16-mixed", 6e4), ("bf16-true", 1e30)])
+def test_wrecked_weights_that_were_loaded_by_hand(kind, precision, value):
+    model, made = wrecked(kind, value), make_batches(5, {0: "input"})
+    before = model.net[-1].weight.detach().clone()
+    assert halted(model, made, precision=precision).checkpoint_path is None
+    assert_identical(model.net[-1].weight.detach(), before.to(model.dtype))
+
+
+def test_a_save_within_a_batch_leaves_them_out(recwarn):
+    save = at_batch(2, lambda trainer: trainer.save_checkpoint("requeue.ckpt"), "on_before_backward")
+    halted(wrecked(), make_batches(5), save)
+    assert not written()
+    assert any("did not write requeue.ckpt" in text for text in ours(recwarn))
+
+
+class Large(Model):
+    """Its first layer is large for a good reason, which changes nothing."""
+
+    def __init__(self):
+        super().__init__(partial(sgd, lr=1e-6))
+        self.net[0].weight.data *= 1e5
+
+    def loss(self, batch):
+        return super().loss((batch[0] / 1e3, *batch[1:]))
+
+
+@pytest.mark.parametrize("fault", ["input", "forward", "backward"])
+def test_large_weights_are_not_blamed_for_bad_data(fault):
+    made, model, plain = make_batches(9, dict.fromkeys(range(5), fault)), Large(), Large()
+    guarded(model, made, ModelCheckpoint(every_n_train_steps=1))
+    fit(plain, without(made, range(5)))
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+def test_nor_for_an_overflow_that_fp32_cures():
+    class Overflows(Large):
+        def loss(self, batch):
+            return super().loss(batch) + 1e-15 * self.net[0](100 * batch[0]).float().square().mean()
+
+    error = halted(Overflows(), make_batches(20), precision="16-mixed")
+    assert error.checkpoint_path is not None
+    assert "the precision is to blame" in one_line(error)
+
+
+def test_one_step_that_passes_clears_them():
+    class Exponential(Large):
+        def loss(self, batch):
+            return super().loss(batch) + self.net[0](batch[0] * 1e-7).exp().mean()
+
+    made = make_batches(5)
+    made[0][0].mul_(1e6)
+    assert guarded(Exponential(), made, ModelCheckpoint()).stats.skipped_steps == 1
+    assert written()
+
+
+def test_where_no_replay_shows_it_the_halt_says_that_the_weights_may_be_the_cause():
+    fit(Model(), make_batches(20), Sabotage([19], 1e30)).save_checkpoint("wrecked.ckpt")
+    error = halted(Model(), make_batches(20), guard={"diagnose": False}, ckpt_path="wrecked.ckpt", max_epochs=2)
+    assert "try an earlier checkpoint" in one_line(error)
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("snapshots", [1, 3])
+@pytest.mark.parametrize("at", [0, 1, 3])
+def test_a_loss_that_blows_up_in_the_first_updates_goes_back_to_the_start(at, snapshots, diagnose):
+    model = Model(partial(sgd, lr=1e-9, momentum=0))
+    settings = {"snapshot_every_n_steps": 10, "diagnose": diagnose, "max_snapshot_gb": (snapshots + 0.5) * 49 * 4 / 1e9}
+    guard = guarded(model, make_batches(100), Sabotage([at], 1e3), Sabotage([90]), guard=settings)
+    assert guard.stats.rollbacks == 1
+    assert held_out_loss(model) == pytest.approx(held_out_loss(Model()), rel=1e-3)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_loss_that_is_warmed_up_is_no_such_case(first):
+    class WarmsUp(Model):
+        def loss(self, batch):
+            return 1000 * min((self.global_step + first) / 10, 1) * super().loss(batch)
+
+    kept = []
+    keep = LambdaCallback(on_train_batch_start=lambda trainer, module, *args: kept.append(module.net[0].bias.clone()))
+    settings = {"snapshot_every_n_steps": 20, "diagnose": False}
+    guarded(WarmsUp(partial(sgd, lr=1e-6)), make_batches(95), keep, Sabotage([90]), guard=settings)
+    assert torch.equal(kept[92], kept[60])
