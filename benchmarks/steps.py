@@ -9,6 +9,7 @@ import statistics
 import threading
 import time
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 
 import lightning.pytorch as pl
 import torch
@@ -169,7 +170,7 @@ def measure(workload, names, turn, turns, args, precision="32-true"):
             run.take_turn()
     torch.set_anomaly_enabled(False)
 
-    plain, timed = runs["no guard"], runs["clocked"]
+    plain, timed = runs["no guard"], runs.get("clocked")
     step = sum(plain.times[1:]) / (turn * turns)
     inside = {name: statistics.mean(runs[name].in_hooks[1:]) / turn for name in CLOCKED if name in runs}
     if turn * turns < 100:  # Too short to meet a snapshot.
@@ -181,18 +182,27 @@ def measure(workload, names, turn, turns, args, precision="32-true"):
     return column | {name: ratio for name, ratio in ratios.items() if name not in ("no guard", *CLOCKED)}
 
 
+def plans_for(args):
+    """On a GPU the time inside the guard is mostly a wait for the step's own kernels, so only whole steps are timed."""
+    few = ["no guard", "no guard again (control)"]
+    if args.device == "cpu":
+        return {
+            "tiny MLP": ("mlp", common.tiny_mlp, VARIANTS, 200, 20, args),
+            "3M transformer": ("transformer", common.transformer, VARIANTS, 2, 50, args),
+            "GPT-2": ("gpt2", common.gpt2, [*few, "clocked"], 1, 4, args),
+        }
+    whole, gpt2 = [name for name in VARIANTS if name not in CLOCKED], partial(common.gpt2, tokens=1024)
+    return {
+        "tiny MLP": ("mlp", common.tiny_mlp, whole, 100, 10, args),
+        "3M transformer": ("transformer", common.transformer, whole, 100, 5, args),
+        "GPT-2, 16-mixed": ("gpt2", gpt2, [*few, "guard"], 100, 3, args, "16-mixed"),
+        "GPT-2, bf16-mixed": ("gpt2", gpt2, [*few, "guard"], 100, 3, args, "bf16-mixed"),
+    }
+
+
 def main():
     args = common.start(__doc__, only={"choices": ["mlp", "transformer", "gpt2"]})
-    few = ["no guard", "no guard again (control)", "clocked"]
-    plans = {
-        "tiny MLP": ("mlp", common.tiny_mlp, VARIANTS, 200, 20, args),
-        "3M transformer": ("transformer", common.transformer, VARIANTS, 2, 50, args),
-    }
-    if args.device == "cpu":
-        plans["GPT-2"] = ("gpt2", common.gpt2, few, 1, 4, args)
-    else:
-        for precision in ("16-mixed", "bf16-mixed"):
-            plans[f"GPT-2, {precision}"] = ("gpt2", lambda: common.gpt2(tokens=1024), few, 100, 8, args, precision)
+    plans = plans_for(args)
     with redirect_stdout(io.StringIO()):  # One of the peers prints a summary.
         columns = {title: measure(*plan) for title, (key, *plan) in plans.items() if args.only in (None, key)}
     names = dict.fromkeys(name for column in columns.values() for name in column)
