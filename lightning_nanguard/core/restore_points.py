@@ -9,7 +9,8 @@ from dataclasses import dataclass
 _STEPS_TO_VERIFY = 20
 _WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
 """A snapshot that is not verified yet is considered only if it saves more updates than this."""
-_BLOW_UP = 100
+_BLOW_UP = 20
+"""A linear warm-up of the loss, from its first step to the second half of 20, stays under this factor."""
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """Whether weights are wrecked, where no batch has been healthy that they could be tried on."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -14,8 +15,7 @@ from lightning_nanguard.runtime import tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.ranks import Ranks
 
-_LARGE_MATRIX, _LARGE_VECTOR = 2, 10
-"""As a root mean square. Embeddings begin at 1, and the gain of a trained normalization layer can be well above it."""
+_LARGE_RMS, _HUGE_RMS = 2, 1000
 _SMALL_PEAK = 0.1
 _FAR_WORSE = 100
 
@@ -27,10 +27,12 @@ def find(
 
     Sound weights may overflow fp16 too. So the replays are in fp32, where wrecked ones fail or give a huge loss.
     """
-    large = _large(replayer.runner.state.weights(), replayer.device)
+    large: dict[str, Tensor] = {}
+    with console.attempt("measure the weights' norms"):
+        large = _large(replayer.runner.state.weights(), replayer.device)
     if ranks.any(not large or not micro_batches or bool(micro_batches[-1].why_not_replayable())):
         return ()
-    change = Variation(dtype=torch.float32)
+    change = Variation(dtype=torch.float32, ignores_loss=True)  # Sound weights can give a mean over nothing.
 
     def replay(vote: Vote | None) -> Answer[bool]:
         with ExitStack() as stack:
@@ -39,17 +41,18 @@ def find(
             scaled = replayer.run(micro_batches[-1], ReplayMode(deadline, vote), change)
         present = replayer.run(micro_batches[-1], ReplayMode(deadline, vote), change)
         is_worse = present.failure is not None or present.loss > _FAR_WORSE * max(abs(scaled.loss), 1)
-        return Answer(scaled.failure is None and is_worse)
+        return Answer(scaled.failure is None and math.isfinite(scaled.loss) and is_worse)
 
     are_to_blame = all(answer.value for answer in ask_every_rank(ranks, console, replay, is_enough=all))
     return ranks.broadcast(tuple(large)) if are_to_blame else ()
 
 
 def _large(weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    trained = {name: weight for name, weight in weights.items() if weight.requires_grad and tensors.is_plain(weight)}
-    squares = tensors.squared_norms(list(trained.values()), device).tolist()
-    return {
-        name: weight
-        for (name, weight), square in zip(trained.items(), squares, strict=True)
-        if square > (_LARGE_MATRIX if weight.dim() > 1 else _LARGE_VECTOR) ** 2 * weight.numel()
-    }
+    """A few may be large on purpose, so they count only if most matrices are, or if a trained weight is huge."""
+    masks = tensors.find_nonfinite(weights)
+    plain = {name: weight for name, weight in weights.items() if tensors.is_plain(weight) and name not in masks}
+    squares = dict(zip(plain, tensors.squared_norms(list(plain.values()), device).tolist(), strict=True))
+    large = {name: weight for name, weight in plain.items() if squares[name] > _LARGE_RMS**2 * weight.numel()}
+    is_huge = any(each.requires_grad and squares[name] > _HUGE_RMS**2 * each.numel() for name, each in large.items())
+    matrices = [name in large for name, weight in plain.items() if weight.dim() > 1]
+    return large if is_huge or sum(matrices) > max(len(matrices) / 2, 1) else {}

@@ -1,5 +1,6 @@
 """A fit whose weights are wrecked from the start, or from its first updates, though they stay finite."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -59,6 +60,34 @@ def test_wrecked_weights_that_were_loaded_by_hand(kind, precision, value):
     assert_identical(model.net[-1].weight.detach(), before.to(model.dtype))
 
 
+class Exponential(Model):
+    def loss(self, batch):
+        return (30 * self.net(batch[0])).exp().mean() * batch[2].mean()
+
+
+@pytest.mark.parametrize("also", ["nothing", "a mask", "frozen layers", "empty batches"])
+def test_weights_that_are_all_somewhat_large(also):
+    model, made = Exponential(), make_batches(8)
+    for weight in model.parameters():
+        weight.data *= 20
+    if also == "a mask":
+        made = [(*batch, torch.tensor([0, -math.inf])) for batch in made]
+    elif also == "frozen layers":
+        model.net[0].weight.requires_grad = model.net[-1].weight.requires_grad = False
+    elif also == "empty batches":
+        made[:5] = [tuple(tensor[:0] for tensor in batch) for batch in made[:5]]
+    assert halted(model, made).checkpoint_path is None
+
+
+def test_one_large_matrix_is_no_wreck():
+    model, made = Exponential(partial(sgd, lr=1e-12)), make_batches(6)
+    model.net[2] = torch.nn.Identity()
+    model.net[0].weight.data *= 20
+    model.net[-1].weight.data /= 1000
+    made[0][0].mul_(1000)
+    assert guarded(model, made, ModelCheckpoint(every_n_train_steps=1)).stats.skipped_steps == 1
+
+
 def test_a_save_within_a_batch_leaves_them_out(recwarn):
     save = at_batch(2, lambda trainer: trainer.save_checkpoint("requeue.ckpt"), "on_before_backward")
     halted(wrecked(), make_batches(5), save)
@@ -85,6 +114,15 @@ def test_large_weights_are_not_blamed_for_bad_data(fault):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+def test_nor_for_a_mean_over_no_mistakes():
+    class Mines(Large):
+        def loss(self, batch):
+            sizes = self.net[0](batch[0]).abs().amax(1)
+            return sizes[sizes < 100].mean()
+
+    assert guarded(Mines(), make_batches(12), ModelCheckpoint(every_n_train_steps=1)).stats.skipped_steps == 12
+
+
 def test_nor_for_an_overflow_that_fp32_cures():
     class Overflows(Large):
         def loss(self, batch):
@@ -96,13 +134,13 @@ def test_nor_for_an_overflow_that_fp32_cures():
 
 
 def test_one_step_that_passes_clears_them():
-    class Exponential(Large):
+    class Grows(Large):
         def loss(self, batch):
             return super().loss(batch) + self.net[0](batch[0] * 1e-7).exp().mean()
 
     made = make_batches(5)
     made[0][0].mul_(1e6)
-    assert guarded(Exponential(), made, ModelCheckpoint()).stats.skipped_steps == 1
+    assert guarded(Grows(), made, ModelCheckpoint()).stats.skipped_steps == 1
     assert written()
 
 
@@ -114,11 +152,11 @@ def test_where_no_replay_shows_it_the_halt_says_that_the_weights_may_be_the_caus
 
 @pytest.mark.parametrize("diagnose", [True, False])
 @pytest.mark.parametrize("snapshots", [1, 3])
-@pytest.mark.parametrize("at", [0, 1, 3])
-def test_a_loss_that_blows_up_in_the_first_updates_goes_back_to_the_start(at, snapshots, diagnose):
+@pytest.mark.parametrize(("at", "value"), [(0, 1e3), (1, 1e3), (3, 1e3), (0, 10)])
+def test_a_loss_that_blows_up_in_the_first_updates_goes_back_to_the_start(at, value, snapshots, diagnose):
     model = Model(partial(sgd, lr=1e-9, momentum=0))
     settings = {"snapshot_every_n_steps": 10, "diagnose": diagnose, "max_snapshot_gb": (snapshots + 0.5) * 49 * 4 / 1e9}
-    guard = guarded(model, make_batches(100), Sabotage([at], 1e3), Sabotage([90]), guard=settings)
+    guard = guarded(model, make_batches(100), Sabotage([at], value), Sabotage([90]), guard=settings)
     assert guard.stats.rollbacks == 1
     assert held_out_loss(model) == pytest.approx(held_out_loss(Model()), rel=1e-3)
 

@@ -110,6 +110,19 @@ def test_whole_epochs_may_be_without_labels(empty, diagnose):
     assert_identical(model.state_dict(), plain.state_dict())
 
 
+def test_so_may_the_first_ones_after_a_resume_from_an_unguarded_run():
+    fit(Tagger(), answers(20, ())).save_checkpoint("plain.ckpt")
+    options = {"guard": {"fault_window": 10}, "ckpt_path": "plain.ckpt", "max_epochs": 4}
+    assert guarded(Tagger(), answers(20, range(20)), **options).stats.steps == 60
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+def test_few_labels_under_accumulation_do_not_halt_the_start(diagnose):
+    made = answers(200, [index for index in range(200) if index % 13])
+    guard = guarded(Tagger(), made, guard={"diagnose": diagnose}, accumulate_grad_batches=2)
+    assert (guard.stats.steps - guard.stats.skipped_steps, guard.stats.rollbacks) == (16 - 3, 0)
+
+
 @pytest.mark.parametrize(
     ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 80)], ids=["the rest", "all", "every epoch"]
 )
@@ -193,6 +206,33 @@ def test_a_lasting_rise_of_the_gradients_beside_a_nan_loss_becomes_ordinary(recw
     assert guard.stats.skipped_steps <= 12
     assert guard.stats.rollbacks == 0
     assert "Non-finite loss on" in str(ours(recwarn)[-1])
+
+
+class Auxiliary(Model):
+    """Between two steps there are no labels, and what is left of the loss weighs `factor` times as much."""
+
+    def __init__(self, factor, steps):
+        super().__init__(adam)
+        self.factor, self.steps = factor, steps
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return self.factor * loss + TERMS["empty mean"](batch[0]) if self.global_step in self.steps else loss
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize(("factor", "steps"), [(40, range(30, 70)), (1e5, range(60))], ids=["later", "at the start"])
+def test_larger_gradients_in_a_stretch_without_labels_do_not_end_the_run(factor, steps, diagnose):
+    guard = guarded(Auxiliary(factor, steps), make_batches(80), guard={"fault_window": 30, "diagnose": diagnose})
+    assert (guard.stats.steps, guard.stats.rollbacks) == (80, 0)
+    assert 15 <= guard.stats.skipped_steps < 30
+
+
+def test_huge_ones_halt_it_with_its_weights():
+    model, plain = Auxiliary(1e6, range(10, 70)), Model(adam)
+    halted(model, make_batches(80), guard={"fault_window": 30})
+    fit(plain, make_batches(10))
+    assert_identical(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("mean", [lambda z: z[z > 0].mean(), lambda z: z.sum() / (z > 0).sum()])
