@@ -21,7 +21,12 @@ _FAR_WORSE = 100
 
 
 def find(
-    replayer: Replayer, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console, deadline: Deadline
+    replayer: Replayer,
+    micro_batches: Sequence[MicroBatch],
+    ranks: Ranks,
+    console: Console,
+    deadline: Deadline,
+    is_resumed: bool,
 ) -> tuple[str, ...]:
     """The large weights, if a step that failed is finite once they are scaled down. All ranks call this together.
 
@@ -29,7 +34,7 @@ def find(
     """
     large: dict[str, Tensor] = {}
     with console.attempt("measure the weights' norms"):
-        large = _large(replayer.runner.state.weights(), replayer.device)
+        large = _large(replayer.runner.state.weights(), replayer.device, is_resumed)
     if ranks.any(not large or not micro_batches or bool(micro_batches[-1].why_not_replayable())):
         return ()
     change = Variation(dtype=torch.float32, ignores_loss=True)  # Sound weights can give a mean over nothing.
@@ -47,12 +52,12 @@ def find(
     return ranks.broadcast(tuple(large)) if are_to_blame else ()
 
 
-def _large(weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """A few may be large on purpose, so they count only if most matrices are, or if a trained weight is huge."""
+def _large(weights: dict[str, Tensor], device: torch.device, is_resumed: bool) -> dict[str, Tensor]:
+    """A few may be large on purpose, so they count only if most matrices are, or if training has made one huge."""
     masks = tensors.find_nonfinite(weights)
     plain = {name: weight for name, weight in weights.items() if tensors.is_plain(weight) and name not in masks}
     squares = dict(zip(plain, tensors.squared_norms(list(plain.values()), device).tolist(), strict=True))
     large = {name: weight for name, weight in plain.items() if squares[name] > _LARGE_RMS**2 * weight.numel()}
     is_huge = any(each.requires_grad and squares[name] > _HUGE_RMS**2 * each.numel() for name, each in large.items())
     matrices = [name in large for name, weight in plain.items() if weight.dim() > 1]
-    return large if is_huge or sum(matrices) > max(len(matrices) / 2, 1) else {}
+    return large if (is_resumed and is_huge) or sum(matrices) > max(len(matrices) / 2, 1) else {}

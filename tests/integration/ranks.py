@@ -203,7 +203,8 @@ def one_small_all_reduce_a_step(rank):
 def ddp_from_wrecked_weights(rank):
     for kind in (Syncing, Gathering):
         model, path = kind(), ""
-        model.net[-1].weight.data.fill_(1e30)
+        for weight in model.parameters():
+            weight.data.fill_(1e30)
         try:
             rank.train(model, rank.batches(4), NanGuardCallback())
         except TrainingHaltedError as error:

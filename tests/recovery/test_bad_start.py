@@ -33,7 +33,8 @@ def written():
 
 def wrecked(kind=Model, value=1e30):
     model = kind()
-    model.net[-1].weight.data.fill_(value)
+    for layer in (model.net[0], model.net[-1]):
+        layer.weight.data.fill_(value)
     return model
 
 
@@ -96,11 +97,13 @@ def test_a_save_within_a_batch_leaves_them_out(recwarn):
 
 
 class Large(Model):
-    """Its first layer is large for a good reason, which changes nothing."""
+    """Its matrices are large, and its inputs and hidden values small to match."""
 
     def __init__(self):
         super().__init__(partial(sgd, lr=1e-6))
         self.net[0].weight.data *= 1e5
+        self.net[-1].weight.data *= 100
+        self.net[2].register_forward_hook(lambda module, inputs, output: output / 100)
 
     def loss(self, batch):
         return super().loss((batch[0] / 1e3, *batch[1:]))
