@@ -192,7 +192,7 @@ CASES = [
 
 @pytest.mark.parametrize(("step", "spoil", "expected", "options"), CASES)
 def test_the_patch_cures_the_run(step, spoil, expected, options):
-    if "clamp(max=1 - 1e-6)" in step and torch.__version__ >= "2.16":
+    if "clamp(max=1 - 1e-6)" in step and torch.__version__ >= "2.14":
         pytest.skip("there `clamp` passes no gradient at its bound, so nothing fails")
     precision = options.get("precision", "32-true")
     path = write(script(step, spoil, **{key: value for key, value in options.items() if key != "precision"}))
