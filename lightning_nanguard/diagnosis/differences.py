@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
-from lightning_nanguard.runtime import internals, state
+from lightning_nanguard.runtime import internals, rngs, state
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 
@@ -34,8 +33,7 @@ def _explain(replayer: Replayer, micro_batches: Sequence[MicroBatch], deadline: 
         differences.append(f"the step ran compiled ({wording.listing(compiled)}), and the replay did not")
     if replayer.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
         differences.append("kernels on this device need not be deterministic")
-    recurrent = (module for module in modules.values() if isinstance(module, nn.RNNBase))
-    if replayer.device.type == "cuda" and any(module.dropout and module.training for module in recurrent):
+    if rngs.has_cudnn_dropout(replayer.model, replayer.device):
         differences.append("cuDNN draws an RNN's dropout from a state that cannot be put back")
     differences.append("a replay runs no hooks, and meets the attributes as the step left them")
     also = ", both eager and compiled" if compiled and deadline is not None else ""

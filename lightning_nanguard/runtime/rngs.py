@@ -24,6 +24,12 @@ class RngState:
     """Of the generators that modules hold."""
 
 
+def has_cudnn_dropout(model: nn.Module, device: torch.device) -> bool:
+    """cuDNN draws an RNN's dropout from a state of its own, which is seeded anew whenever torch's generator is set."""
+    recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    return device.type == "cuda" and any(module.dropout and module.training for module in recurrent)
+
+
 class _SlowState:
     """A generator's state that is slow to read. While nothing draws from it, it is seldom read."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_nanguard.runtime.rngs import Rngs
+from lightning_nanguard.runtime.rngs import Rngs, has_cudnn_dropout
 
 
 @pytest.fixture
@@ -43,3 +43,11 @@ def test_another_seed_changes_only_torchs_draws(model):
     rngs.set(state)
     rngs.seed(12345)
     assert [bool(now == then) for now, then in zip(draw(model), drawn, strict=True)] == [True, True, False, True]
+
+
+def test_only_a_training_rnn_with_dropout_on_cuda_draws_from_cudnn(model):
+    cuda = torch.device("cuda")
+    assert not has_cudnn_dropout(model.append(torch.nn.GRU(2, 2, num_layers=2)), cuda)
+    assert has_cudnn_dropout(model.append(torch.nn.LSTM(2, 2, num_layers=2, dropout=0.1)), cuda)
+    assert not has_cudnn_dropout(model, torch.device("cpu"))
+    assert not has_cudnn_dropout(model.eval(), cuda)
