@@ -1,11 +1,8 @@
 """The promises on a GPU. `tests/device/test_sim_promises.py` runs the same tests on the stand-in."""
 
-import warnings
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -28,29 +25,6 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.cuda
-
-
-class Cuda:
-    name = "cuda"
-
-    def options(self, precision="32-true"):
-        return {"accelerator": "cuda", "precision": precision}
-
-    @contextmanager
-    def counting_waits(self):
-        """Yields a function that gives the count so far."""
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                yield lambda: sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.fixture
-def device():
-    return Cuda()
 
 
 @pytest.mark.parametrize(("precision", "fused"), [*((each, False) for each in PRECISIONS), ("16-mixed", True)])
