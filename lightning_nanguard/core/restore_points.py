@@ -9,8 +9,8 @@ from dataclasses import dataclass
 _STEPS_TO_VERIFY = 20
 _WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
 """A snapshot that is not verified yet is considered only if it saves more updates than this."""
-_BLOW_UP = 20
-"""A linear warm-up of the loss, from its first step to the second half of 20, stays under this factor."""
+_BLOW_UP = {5: 6, 1: 20}
+"""The factor over the median of so many first losses. A linear warm-up of the loss stays under both."""
 
 
 @dataclass(eq=False)
@@ -101,8 +101,11 @@ class RestorePoints:
     def _starting_level(self) -> float:
         """The first updates may blow the loss up. Then only the loss before them tells how good the start was."""
         losses = list(self._losses)
-        first, later = losses[0], min(losses[len(losses) // 2 :])
-        return first if first != 0 and later > max(_BLOW_UP * abs(first), 1) else statistics.median(losses)
+        later = min(losses[len(losses) // 2 :])
+        for count, factor in _BLOW_UP.items():
+            if (early := statistics.median(losses[:count])) != 0 and later > max(factor * abs(early), 1):
+                return early
+        return statistics.median(losses)
 
     @property
     def has_much_to_lose(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_nanguard import NanGuardCallback
+from lightning_nanguard.core.restore_points import RestorePoints
 from tests.helpers import (
     Manual,
     Model,
@@ -175,3 +176,16 @@ def test_a_loss_that_is_warmed_up_is_no_such_case(first):
     settings = {"snapshot_every_n_steps": 20, "diagnose": False}
     guarded(WarmsUp(partial(sgd, lr=1e-6)), make_batches(95), keep, Sabotage([90]), guard=settings)
     assert torch.equal(kept[92], kept[60])
+
+
+@pytest.mark.parametrize(
+    ("losses", "level"),
+    [([1] + [25] * 19, 1), ([1] * 8 + [8] * 12, 1), ([1] + [8] * 19, 8), ([0.01] + [0.5] * 19, 0.5), (range(20), 9.5)],
+    ids=["at once", "after a few steps", "one lucky batch", "under 1", "a warm-up"],
+)
+def test_the_starting_level(losses, level):
+    points = RestorePoints(every=100)
+    start = points.add(0, verified=True)
+    for loss in losses:
+        points.count_update(loss, steady=True)
+    assert start.level == level
