@@ -11,6 +11,7 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
 from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode, Vote
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.trials import can_replay
 from lightning_nanguard.runtime import tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.ranks import Ranks
@@ -35,7 +36,7 @@ def find(
     large: dict[str, Tensor] = {}
     with console.attempt("measure the weights' norms"):
         large = _large(replayer.runner.state.weights(), replayer.device, is_resumed)
-    if ranks.any(not large or not micro_batches or bool(micro_batches[-1].why_not_replayable())):
+    if ranks.any(not large or not can_replay(list(micro_batches)[-1:])):
         return ()
     change = Variation(dtype=torch.float32, ignores_loss=True)  # Sound weights can give a mean over nothing.
 
