@@ -13,6 +13,7 @@ from lightning_nanguard.reporting.samples import SampleList
 from lightning_nanguard.reporting.timeline import Timeline
 from lightning_nanguard.runtime.loop import Loop
 
+_ALSO_APPLIED = " Some repeats were applied, with finite gradients."
 _FULL_REPORTS = 10
 
 
@@ -39,6 +40,8 @@ class Incidents:
         if (incident := self._history.find(diagnosis.cause, diagnosis.stage)) is not None:
             incident.count += trouble.reading is not None or trouble.state is not None
             self.samples.add(incident, diagnosis.samples)
+            if trouble.is_harmless and incident.action == "skip" and _ALSO_APPLIED not in incident._outcome:
+                incident._outcome += _ALSO_APPLIED
             is_news = self._repeat(incident, outcome, step)
         else:
             is_news, name = True, self._ranks.broadcast(uuid.uuid4().hex[:6])

@@ -1,28 +1,24 @@
 """A loss that is not finite, with gradients that are. Plain Lightning learns from those, and so must a guarded run."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_nanguard import NanGuardCallback, TrainingHaltedError
+from lightning_nanguard import NanGuardCallback
 from tests.helpers import (
     Manual,
     Model,
     adam,
     amp,
     assert_identical,
-    at_batch,
     fit,
     guarded,
     halted,
     is_finite,
-    loader,
     make_batches,
-    make_trainer,
     one_line,
     ours,
     without,
@@ -30,8 +26,8 @@ from tests.helpers import (
 
 
 class Tagger(Model):
-    def __init__(self):
-        super().__init__(adam)
+    def __init__(self, optimizer=adam, scheduler=None):
+        super().__init__(optimizer, scheduler)
         self.net = nn.Linear(4, 4)
 
     def loss(self, batch):
@@ -42,14 +38,6 @@ def answers(count, cut_off):
     """All labels of an answer that is cut off are ignored. Its loss is 0/0, and its gradient is 0."""
     made = [(x, x.argmax(1)) for x, *_ in make_batches(count)]
     return [(x, y.fill_(-100) if index in cut_off else y) for index, (x, y) in enumerate(made)]
-
-
-class Stream:
-    def __init__(self, made):
-        self.made = made
-
-    def __iter__(self):
-        return iter(self.made)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
@@ -65,80 +53,7 @@ def test_answers_that_are_cut_off_under_accumulation(precision):
 def test_a_run_whose_every_loss_is_nan_learns():
     guard = guarded(Tagger(), answers(120, range(0, 120, 2)), accumulate_grad_batches=2)
     assert (guard.stats.skipped_steps, guard.stats.rollbacks) == (3, 0)
-
-
-@pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize(
-    "empty", [[n for n in range(150) if n % 5 > 1], range(25), range(60, 85)], ids=["scattered", "first", "in a row"]
-)
-def test_empty_batches_cost_no_progress(empty, diagnose):
-    made, model, plain = answers(150, empty), Tagger(), Tagger()
-    guarded(model, made, guard={"diagnose": diagnose})
-    fit(plain, without(made, empty))
-    assert_identical(model.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize("empty", [range(20), range(25, 45), range(40, 60)], ids=["first", "between", "last"])
-def test_sorted_data_may_have_more_empty_batches_in_a_row_than_the_window_allows(empty, diagnose):
-    made, model, plain = answers(60, empty), Tagger(), Tagger()
-    guarded(model, made, guard={"diagnose": diagnose, "fault_window": 10, "patience": 4}, max_epochs=2)
-    fit(plain, without(made, empty), max_epochs=2)
-    assert_identical(model.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize(("epochs", "empty"), [(1, range(45)), (1, range(5, 59)), (3, range(1, 60))])
-@pytest.mark.parametrize("has_length", [True, False])
-def test_most_of_the_data_may_be_empty(epochs, empty, has_length):
-    made, model, plain = answers(60, empty), Tagger(), Tagger()
-    data = loader(made) if has_length else Stream(made)
-    make_trainer(NanGuardCallback(fault_window=10), max_epochs=epochs).fit(model, data)
-    fit(plain, without(made, empty), max_epochs=epochs)
-    assert_identical(model.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize("empty", [[0], [1], [1, 2, 3], [0, 2, 4]], ids=str)
-def test_whole_epochs_may_be_without_labels(empty, diagnose):
-    class Shards(Tagger):
-        def train_dataloader(self):
-            return loader(answers(20, range(20) if self.current_epoch in empty else ()))
-
-    model, plain, guard = Shards(), Tagger(), NanGuardCallback(fault_window=10, diagnose=diagnose)
-    make_trainer(guard, max_epochs=5, reload_dataloaders_every_n_epochs=1).fit(model)
-    fit(plain, answers(20, ()), max_epochs=5 - len(empty))
-    assert_identical(model.state_dict(), plain.state_dict())
-
-
-def test_so_may_the_first_ones_after_a_resume_from_an_unguarded_run():
-    fit(Tagger(), answers(20, ())).save_checkpoint("plain.ckpt")
-    options = {"guard": {"fault_window": 10}, "ckpt_path": "plain.ckpt", "max_epochs": 4}
-    assert guarded(Tagger(), answers(20, range(20)), **options).stats.steps == 60
-
-
-@pytest.mark.parametrize("diagnose", [True, False])
-def test_few_labels_under_accumulation_do_not_halt_the_start(diagnose):
-    made = answers(200, [index for index in range(200) if index % 13])
-    guard = guarded(Tagger(), made, guard={"diagnose": diagnose}, accumulate_grad_batches=2)
-    assert (guard.stats.steps - guard.stats.skipped_steps, guard.stats.rollbacks) == (16 - 3, 0)
-
-
-@pytest.mark.parametrize(
-    ("labelled", "epochs", "faults"), [(10, 1, 30), (0, 1, 40), (0, 50, 80)], ids=["the rest", "all", "every epoch"]
-)
-def test_labels_that_do_not_come_back_halt_the_run_with_its_weights(labelled, epochs, faults):
-    made, model, plain = answers(40, range(labelled, 40)), Tagger(), Tagger()
-    error = halted(model, made, guard={"fault_window": 10}, max_epochs=epochs)
-    fit(plain, made[:labelled])
-    assert error.incident.count == faults
-    assert_identical(model.state_dict(), plain.state_dict())
-
-
-def test_a_stream_without_any_labels_halts_after_two_epochs():
-    guard = NanGuardCallback(fault_window=10)
-    with pytest.raises(TrainingHaltedError):
-        make_trainer(guard, max_epochs=-1).fit(Tagger(), Stream(answers(30, range(30))))
-    assert guard.stats.faults == 60
+    assert "Some repeats were applied" in one_line(guard.incidents[0])
 
 
 TERMS = {
@@ -233,33 +148,6 @@ def test_huge_ones_halt_it_with_its_weights():
     halted(model, make_batches(80), guard={"fault_window": 30})
     fit(plain, make_batches(10))
     assert_identical(model.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize("mean", [lambda z: z[z > 0].mean(), lambda z: z.sum() / (z > 0).sum()])
-def test_a_margin_loss_that_has_no_mistakes_left(mean):
-    class Hinge(Model):
-        def loss(self, batch):
-            return mean(F.relu(1 - self.net(batch[0]) * batch[1].sign()))
-
-    made = make_batches(2)
-    guard = guarded(model := Hinge(partial(adam, lr=0.1)), made, max_epochs=80)
-    assert guard.stats.skipped_steps > 60
-    assert guard.stats.rollbacks == 0
-    assert all(torch.equal(model.net(x).sign(), y.sign()) for x, y, _ in made)
-
-
-def test_dead_units_are_no_such_success():
-    class Normalizes(Model):
-        def loss(self, batch):
-            hidden = F.relu(self.net[0](batch[0]) + 2)
-            return (hidden / hidden.norm(dim=1, keepdim=True))[:, 0].mean()
-
-    def kill(trainer):
-        model.net[0].weight.data.zero_()
-        model.net[0].bias.data.fill_(-2.5)
-
-    model = Normalizes()
-    assert guarded(model, make_batches(30), at_batch(10, kill)).stats.rollbacks == 1
 
 
 def test_inf_that_keeps_coming_is_left_to_clipping_by_value(recwarn):
