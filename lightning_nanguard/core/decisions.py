@@ -37,6 +37,8 @@ class Decision:
     restore: RestorePoint | None = None
     wrecked: bool = False
     """Whether the present weights, though finite, are known to fail."""
+    doubt: str = ""
+    """Why a halt does not save the weights that the fit began with."""
     cuts_rate: bool = False
     """Whether a rollback lowers the learning rate."""
     is_aftermath: bool = False

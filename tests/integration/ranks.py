@@ -28,6 +28,7 @@ from tests.helpers import (
     line_of,
     loader,
     make_batches,
+    one_line,
     read_scalars,
     training_state,
     without,
@@ -212,6 +213,18 @@ def ddp_from_wrecked_weights(rank):
         assert path is None
 
 
+def a_start_at_which_every_step_fails(rank):
+    for is_wrecked in (True, False):
+        model, error = Syncing(), None
+        made = rank.batches(4, {} if is_wrecked else dict.fromkeys(range(4), "forward"))
+        model.net[-1].weight.data *= 1e30 if is_wrecked else 1
+        try:
+            rank.train(model, made, NanGuardCallback(patience=3))
+        except TrainingHaltedError as raised:
+            error = raised
+        assert (error.checkpoint_path is None) == ("with random weights" in one_line(error)) == is_wrecked
+
+
 def ddp_with_a_static_graph(rank):
     skip_and_diagnose(rank, static_graph=True)
 
@@ -246,6 +259,7 @@ EVERYWHERE = [
     rollback,
     rollback_after_validation,
     halt_and_resume,
+    a_start_at_which_every_step_fails,
     no_ruined_checkpoint,
     an_unwritable_halt_checkpoint,
     the_logged_norm_is_the_whole_models,

@@ -26,6 +26,7 @@ from tests.helpers import (
     sgd,
     without,
 )
+from tests.recovery.test_empty_steps import Normalizes
 
 
 def written():
@@ -152,6 +153,55 @@ def test_where_no_replay_shows_it_the_halt_says_that_the_weights_may_be_the_caus
     fit(Model(), make_batches(20), Sabotage([19], 1e30)).save_checkpoint("wrecked.ckpt")
     error = halted(Model(), make_batches(20), guard={"diagnose": False}, ckpt_path="wrecked.ckpt", max_epochs=2)
     assert "try an earlier checkpoint" in one_line(error)
+    assert (error.checkpoint_path, written()) == ("wrecked.ckpt", [])
+
+
+def with_dead_units():
+    (model := Normalizes()).kill_units()
+    return model
+
+
+def with_one_huge_weight(kind=Model, frozen=False):
+    model = kind()
+    model.net[-1].weight.requires_grad_(not frozen).data[0, 0] = 1e30
+    return model
+
+
+OTHER_WRECKS = {
+    "dead units": with_dead_units,
+    "one huge weight": with_one_huge_weight,
+    "a frozen one": partial(with_one_huge_weight, frozen=True),
+    "manual": partial(with_one_huge_weight, Manual),
+}
+
+
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("action", ["rollback", "halt"])
+@pytest.mark.parametrize("wreck", OTHER_WRECKS)
+def test_a_halt_saves_no_weights_that_have_failed_every_batch(wreck, action, diagnose):
+    model, settings = OTHER_WRECKS[wreck](), {"action": action, "diagnose": diagnose, "fault_window": 10}
+    error = halted(model, make_batches(20), guard=settings)
+    assert (error.checkpoint_path, written()) == (None, [])
+    assert ("finite with random weights" in one_line(error)) == diagnose
+    assert_identical(model.state_dict(), OTHER_WRECKS[wreck]().state_dict())
+
+
+def test_nor_does_it_offer_the_checkpoint_that_they_came_from(recwarn):
+    model = Normalizes()
+    fit(model, make_batches(20), at_batch(19, model.kill_units)).save_checkpoint("wrecked.ckpt")
+    saver = LambdaCallback(on_exception=lambda trainer, *args: trainer.save_checkpoint("failed.ckpt"))
+    options = {"guard": {"action": "halt"}, "ckpt_path": "wrecked.ckpt", "max_epochs": 2}
+    error = halted(Normalizes(), make_batches(20), saver, **options)
+    assert (error.checkpoint_path, written()) == (None, [])
+    assert any("no step has passed with these weights" in text for text in ours(recwarn))
+
+
+@pytest.mark.parametrize(
+    ("fault", "diagnose"), [("input", False), ("input", True), ("forward", True), ("backward", True)]
+)
+def test_it_saves_those_that_bad_data_or_a_replay_clears(fault, diagnose):
+    error = halted(Model(), make_batches(60, dict.fromkeys(range(60), fault)), guard={"diagnose": diagnose})
+    assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], Model().state_dict())
 
 
 @pytest.mark.parametrize("diagnose", [True, False])
