@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 _STEPS_TO_VERIFY = 20
 _WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
 """A snapshot that is not verified yet is considered only if it saves more updates than this."""
+_FACTOR, _RIVALS_FACTOR = 3, 20
+"""A loss within this of another is about as good. One that has a rival goes up whenever the other goes down."""
 _BLOW_UP = {5: 6, 1: 20}
 """The factor over the median of so many first losses. A linear warm-up of the loss stays under both."""
 
@@ -45,23 +47,29 @@ class Trial:
         return max(self.losses) < math.inf
 
 
-Trials = Callable[[RestorePoint | None], Trial | None]
-"""Tries a snapshot or, given `None`, the present weights. It returns `None` if there can be no replay."""
+class Trials(Protocol):
+    def __call__(self, point: RestorePoint | None, on_fault: bool = False) -> Trial | None:
+        """Try a snapshot or, given `None`, the present weights. Return `None` if there can be no replay.
+
+        `on_fault` replays the step that has just failed instead.
+        """
 
 
-def no_trials(point: RestorePoint | None) -> None:
+def no_trials(point: RestorePoint | None, on_fault: bool = False) -> None:
     return None
 
 
 class RestorePoints:
-    """Oldest first. The run counts as well while its loss is within about three times its best level so far."""
+    """Oldest first. The run counts as well while its loss is about as good as its best level so far."""
 
     def __init__(self, every: int) -> None:
         self._to_verify = min(_STEPS_TO_VERIFY, every)
         self._worth_an_extra = max(_WORTH_A_TRIAL, every // 3)
         self._losses: deque[float] = deque(maxlen=_STEPS_TO_VERIFY)
         self._first_level: float | None = None
-        self._best_level = math.inf
+        self._best_level = self._earliest_loss = math.inf
+        self._factor = _FACTOR
+        self._has_spared_start = False
         self.kept: list[RestorePoint] = []
         self.updates = 0
         """How many led to the present weights."""
@@ -78,11 +86,13 @@ class RestorePoints:
         self.kept.append(RestorePoint(step, self.updates, verified, is_extra))
         return self.kept[-1]
 
-    def count_update(self, loss: float, steady: bool) -> None:
+    def count_update(self, loss: float, steady: bool, has_rival: bool = False) -> None:
         """`steady` says that its loss and gradient norm were no outliers, or that they have been high for long."""
         if not steady and self._first_level is None:  # Or a rise would pass for the level at which the run was well.
             self._note_levels()
         self.updates += 1
+        if has_rival:
+            self._factor = _RIVALS_FACTOR
         if math.isfinite(loss):
             self._losses.append(loss)
         newest = self.kept[-1] if self.kept else None
@@ -102,10 +112,21 @@ class RestorePoints:
         """The first updates may blow the loss up. Then only the loss before them tells how good the start was."""
         losses = list(self._losses)
         later = min(losses[len(losses) // 2 :])
+        self._earliest_loss = min(statistics.median(losses[:count]) or math.inf for count in _BLOW_UP)
         for count, factor in _BLOW_UP.items():
             if (early := statistics.median(losses[:count])) != 0 and later > max(factor * abs(early), 1):
                 return early
         return statistics.median(losses)
+
+    @property
+    def _start(self) -> RestorePoint | None:
+        """The snapshot of the weights that the fit began with."""
+        return self.kept[0] if self.kept and not self.kept[0].updates else None
+
+    @property
+    def _start_may_be_best(self) -> bool:
+        """The run has never been near its first losses again. Only a trial can tell if those were luck."""
+        return self._earliest_loss + (self._factor - 1) * abs(self._earliest_loss) < self._best_level
 
     @property
     def has_much_to_lose(self) -> bool:
@@ -114,7 +135,7 @@ class RestorePoints:
 
     def is_about_as_good(self, loss: float, other: float) -> bool:
         """A loss near 0 may bounce by any factor, so the margin is at least a fifth of the starting level."""
-        return loss <= other + 2 * max(abs(other), abs(self._first_level or 0) / 10)
+        return loss <= other + (self._factor - 1) * max(abs(other), abs(self._first_level or 0) / 10)
 
     def is_far_better(self, trial: Trial, other: Trial) -> bool:
         """On every batch: after a change of task, a snapshot is still better on the older ones."""
@@ -134,7 +155,10 @@ class RestorePoints:
         return [point for point in verified if point.level is None or self.is_well(point.level)] or verified[:1]
 
     def evict(self) -> RestorePoint:
-        """Drop the oldest, but spare the last good one and, after that, the last good one of a new task."""
+        """Drop the oldest, but spare the last good one and, after that, the last good one of a new task.
+
+        A start that may be the best takes the place of an older one that is verified.
+        """
         if (given_up := self.given_up) is not None:
             self.given_up = None
             return given_up
@@ -142,7 +166,10 @@ class RestorePoints:
         later = self.kept[self.kept.index(good[0]) + 1 :] if good else []
         levels = {point: point.level for point in later if point.level is not None}
         best_since = [point for point, level in levels.items() if self.is_about_as_good(level, min(levels.values()))]
-        self.kept.remove(point := min(self.kept, key=lambda point: (point in good, point in best_since[-1:])))
+        start = self._start if self._start_may_be_best else None
+        point = min(self.kept, key=lambda p: (p in good, p in best_since[-1:], not p.verified, p is start))
+        self._has_spared_start = start not in (None, point, *good)
+        self.kept.remove(point)
         return point
 
     def distrust(self, since_step: int) -> None:
@@ -165,12 +192,17 @@ class RestorePoints:
         losses = {}
         for point in reversed(candidates):
             if (trial := trials(point)) is not None and trial.passed:
-                if self.is_well(trial.loss):
+                if self.is_well(trial.loss) and not self._start_does_far_better(trial, trials):
                     return point
                 losses[point] = trial.loss
         if losses:
             return next(point for point, loss in losses.items() if self.is_about_as_good(loss, min(losses.values())))
         return ([point for point in candidates if point in self._good()] or candidates[:1])[-1]
+
+    def _start_does_far_better(self, trial: Trial, trials: Trials) -> bool:
+        """No level shows what the first updates did to the weights."""
+        start = trials(self._start) if self._start else None
+        return start is not None and self.is_far_better(start, trial)
 
     def choose_for_halt(self, trials: Trials) -> RestorePoint | None:
         best, other = self.choose(trials), self.given_up
@@ -191,6 +223,8 @@ class RestorePoints:
             self.given_up = self.given_up or self.last_restored
         self.last_restored = point
         del self.kept[end:]
+        if self._has_spared_start and self._start not in (None, point):  # It was no better, and is too far back.
+            del self.kept[0]
         undone, self.updates, point.verified = self.updates - point.updates, point.updates, True
         self._losses.clear()
         return undone

@@ -215,6 +215,37 @@ def test_a_loss_that_blows_up_in_the_first_updates_goes_back_to_the_start(at, va
     assert held_out_loss(model) == pytest.approx(held_out_loss(Model()), rel=1e-3)
 
 
+class Scaled(Model):
+    def __init__(self, factor):
+        super().__init__(partial(sgd, lr=1e-9, momentum=0))
+        self.factor = factor
+
+    def loss(self, batch):
+        return self.factor * super().loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("factor", "first_batch", "steps"),
+    [(1, 1, 100), (1e-3, 1, 100), (1, 30, 27)],
+    ids=["a small rise", "under 1", "behind an outlier"],
+)
+def test_so_does_one_that_only_a_replay_shows(factor, first_batch, steps):
+    model, made = Scaled(factor), make_batches(steps)
+    made[0][1].mul_(first_batch)
+    shift = at_batch(0, lambda trainer: model.net[-1].bias.data.add_(2))
+    guarded(model, made, shift, Sabotage([steps - 3]), guard={"snapshot_every_n_steps": 10})
+    assert held_out_loss(model) == pytest.approx(held_out_loss(Model()), rel=1e-3)
+
+
+def test_a_lucky_first_batch_sends_no_rollback_to_the_start():
+    model, made = Scaled(1), make_batches(100)
+    x, _, gate = made[0]
+    made[0] = (x, model.gate(model.net(x), gate).detach() + 0.3, gate)
+    guard = guarded(model, made, Sabotage([85, 90]), guard={"snapshot_every_n_steps": 10})
+    assert guard.stats.rollbacks == 2
+    assert "to step 70" in one_line(guard.incidents[-1])
+
+
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_loss_that_is_warmed_up_is_no_such_case(first):
     class WarmsUp(Model):
