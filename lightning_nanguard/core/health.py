@@ -44,6 +44,11 @@ class Health:
     nonfinite_state: tuple[int, str] | None = None
     """Since which step, and what."""
 
+    @property
+    def kind_of_faults(self) -> str:
+        """Names those that are not harmless."""
+        return "faults that were skipped" if self.harmless else "faults"
+
     def note_first_trouble(self, step: int, cause: str = "") -> None:
         self.first_trouble = step if self.first_trouble is None else min(step, self.first_trouble)
         self.cause = self.cause or cause
@@ -124,7 +129,8 @@ def _ongoing(health: Health, totals: Mapping[str, int], status: str) -> Assessme
     window = min(steps, WINDOW)
     faults = [step for step in health.recent_faults if step > last - WINDOW]
     if len(faults) >= _FAULT_RATE * window and faults and _keep_coming(len(faults), faults[0], faults[-1], last):
-        return _trouble(min(health.trouble_since, faults[0]), f"{len(faults)} of the last {window} steps were faults")
+        reason = f"{len(faults)} of the last {window} steps were {health.kind_of_faults}"
+        return _trouble(min(health.trouble_since, faults[0]), reason)
     overflows = [step for step in health.recent_overflows if step > last - WINDOW]
     if len(overflows) >= _OVERFLOWS_IN_WINDOW and _keep_coming(len(overflows), overflows[0], overflows[-1], last):
         return _trouble(overflows[0], f"{len(overflows)} of the last {window} steps overflowed")

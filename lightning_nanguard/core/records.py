@@ -182,7 +182,7 @@ class TrainingHaltedError(RuntimeError):
 
     def __str__(self) -> str:
         if self.checkpoint_path is None:
-            way_on = "There is no checkpoint to resume from. Fix the cause and start again."
+            way_on = "The guard offers no checkpoint to resume from. Fix the cause and start again."
         else:
             way_on = f"Fix the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

@@ -9,7 +9,7 @@ from typing import Protocol
 _STEPS_TO_VERIFY = 20
 _WORTH_A_TRIAL = 2 * _STEPS_TO_VERIFY
 """A snapshot that is not verified yet is considered only if it saves more updates than this."""
-_FACTOR, _RIVALS_FACTOR = 3, 20
+_FACTOR, _RIVALS_FACTOR = 3, 10
 """A loss within this of another is about as good. One that has a rival goes up whenever the other goes down."""
 _BLOW_UP = {5: 6, 1: 20}
 """The factor over the median of so many first losses. A linear warm-up of the loss stays under both."""
@@ -133,15 +133,16 @@ class RestorePoints:
         """Whether a snapshot out of turn could pay. That leaves room for two of them between the regular ones."""
         return bool(self.kept) and self.updates - self.kept[-1].updates > self._worth_an_extra
 
-    def is_about_as_good(self, loss: float, other: float) -> bool:
+    def is_about_as_good(self, loss: float, other: float, factor: float | None = None) -> bool:
         """A loss near 0 may bounce by any factor, so the margin is at least a fifth of the starting level."""
-        return loss <= other + (self._factor - 1) * max(abs(other), abs(self._first_level or 0) / 10)
+        return loss <= other + ((factor or self._factor) - 1) * max(abs(other), abs(self._first_level or 0) / 10)
 
-    def is_far_better(self, trial: Trial, other: Trial) -> bool:
+    def is_far_better(self, trial: Trial, other: Trial, factor: float | None = None) -> bool:
         """On every batch: after a change of task, a snapshot is still better on the older ones."""
         if not trial.passed:
             return min(trial.losses) < math.inf and min(other.losses) == math.inf
-        return not other.passed or not any(map(self.is_about_as_good, other.losses, trial.losses))
+        pairs = zip(other.losses, trial.losses, strict=False)
+        return not other.passed or not any(self.is_about_as_good(*pair, factor) for pair in pairs)
 
     def is_well(self, loss: float) -> bool:
         return self.is_about_as_good(loss, self._best_level)

@@ -167,7 +167,14 @@ def with_one_huge_weight(kind=Model, frozen=False):
     return model
 
 
+def with_a_negative_variance():
+    model = Model(batch_norm=True)
+    model.net[1].eval().running_var.fill_(-1)
+    return model
+
+
 OTHER_WRECKS = {
+    "a buffer": with_a_negative_variance,
     "dead units": with_dead_units,
     "one huge weight": with_one_huge_weight,
     "a frozen one": partial(with_one_huge_weight, frozen=True),
@@ -184,6 +191,13 @@ def test_a_halt_saves_no_weights_that_have_failed_every_batch(wreck, action, dia
     assert (error.checkpoint_path, written()) == (None, [])
     assert ("finite with random weights" in one_line(error)) == diagnose
     assert_identical(model.state_dict(), OTHER_WRECKS[wreck]().state_dict())
+
+
+@pytest.mark.parametrize("last", ["input", "empty"])
+def test_a_last_batch_that_is_bad_itself_does_not_clear_them(last):
+    made = make_batches(10, {9: last})
+    made[9] = tuple(tensor[: 0 if last == "empty" else 6] for tensor in made[9])
+    assert halted(with_one_huge_weight(), made, guard={"action": "halt"}).checkpoint_path is None
 
 
 def test_nor_does_it_offer_the_checkpoint_that_they_came_from(recwarn):

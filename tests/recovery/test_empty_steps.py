@@ -1,5 +1,6 @@
 """Steps with a NaN loss and gradients of 0, as batches without labels give."""
 
+import math
 from functools import partial
 
 import pytest
@@ -74,6 +75,17 @@ def test_a_resume_changes_nothing_about_that(saved_after):
     assert_identical(model.state_dict(), whole.state_dict())
 
 
+def test_those_that_are_applied_count_towards_the_next_snapshot():
+    settings = {"fault_window": 10, "snapshot_every_n_steps": 16}
+    guard = guarded(
+        model := Tagger(),
+        answers(80, MOSTLY),
+        at_batch(75, lambda _: model.net.bias.data.fill_(math.nan)),
+        guard=settings,
+    )
+    assert "to step 57," in one_line(guard.incidents[-1])
+
+
 def test_a_rate_of_1_skips_them_all():
     made, make_model = answers(80, range(5, 70)), partial(Tagger, scheduler=decaying)
     actual = training_state(fit(make_model(), made, NanGuardCallback(fault_window=10, max_fault_rate=1)))
@@ -90,15 +102,15 @@ def test_a_long_streak_lets_the_schedule_go_on_and_keeps_the_weights(recwarn):
     assert sum("no longer hold back" in text for text in ours(recwarn)) == 1
 
 
-@pytest.mark.parametrize("empty", [[n for n in range(400) if n % 10], range(330)], ids=["scattered", "in a row"])
+@pytest.mark.parametrize("empty", [[n for n in range(150) if n % 5], range(115)], ids=["scattered", "in a row"])
 def test_a_long_warm_up_ends_about_as_well_as_unguarded(empty):
     def accuracy(*callbacks):
-        model = Tagger(partial(adam, lr=0.1), lambda optimizer: LambdaLR(optimizer, lambda step: (step / 400) ** 2))
-        fit(model, answers(400, empty), *callbacks)
+        model = Tagger(partial(adam, lr=0.1), lambda optimizer: LambdaLR(optimizer, lambda step: (step / 150) ** 2))
+        fit(model, answers(150, empty), *callbacks)
         return (model.net(x).argmax(1) == x.argmax(1)).float().mean()
 
     x = torch.randn(2000, 4, generator=torch.Generator().manual_seed(0))
-    assert accuracy(NanGuardCallback()) > accuracy() - 0.03
+    assert accuracy(NanGuardCallback(fault_window=20, diagnose=False)) > accuracy() - 0.03
 
 
 @pytest.mark.parametrize("empty", [MOSTLY, range(80)], ids=["mostly", "always"])

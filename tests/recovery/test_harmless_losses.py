@@ -88,6 +88,15 @@ def test_a_term_without_a_gradient_is_applied_and_kept_out_of_the_means(kind, te
     assert (guard.stats.faults, guard.stats.rollbacks) == (15, 0)
 
 
+def test_the_verdict_tells_skipped_faults_from_harmless_ones(recwarn):
+    class Both(Model):
+        def loss(self, batch):
+            return super().loss(batch) + TERMS["empty mean"](batch[0])
+
+    guarded(Both(), make_batches(40, dict.fromkeys(range(7, 40, 4), "input")))
+    assert "12 of the last 40 steps were faults that were skipped" in ours(recwarn)[-1]
+
+
 def test_huge_gradients_beside_a_nan_loss_are_not_applied():
     class Huge(Model):
         def training_step(self, batch, batch_idx):
