@@ -63,7 +63,7 @@ class _Fit:
     @property
     def variables(self) -> set[str]:
         names = {name for part in self.repair.changes for name in names_in(self.match.parts[part])}
-        return names & self.site.scope.variables() - {"self"}
+        return names & self.site.scope.variables - {"self"}
 
     def write(self, editor: Editor, eps: str | None, kept: str) -> None:
         op = self.site.evidence.op

@@ -93,7 +93,7 @@ class Editor:
         stands_alone = isinstance(statement, _SIMPLE_STATEMENTS) and not indent.strip()
         if is_deferred or not stands_alone or isinstance(node, ast.Tuple | ast.Slice):
             return
-        taken = names_in(self._scope.function) | self._scope.variables() | set(self._variables.values())
+        taken = names_in(self._scope.function) | self._scope.variables | set(self._variables.values())
         spellings = (name.rstrip("_") + (f"_{number}" if number > 1 else "") for number in count(1))
         variable = next(each for each in spellings if each not in taken)
         self._edits.append(Edit(line_start, line_start, f"{indent}{variable} = {self._text(node)}{source.newline}"))

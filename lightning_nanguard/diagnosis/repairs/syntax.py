@@ -4,6 +4,7 @@ import ast
 import inspect
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -54,12 +55,13 @@ class Scope:
         if isinstance(node, ast.Name):
             if node.id == "self":
                 return self.instance
-            return None if node.id in self.variables() else self.names.get(node.id)
+            return None if node.id in self.variables else self.names.get(node.id)
         if not isinstance(node, ast.Attribute) or (owner := self.resolve(node.value)) is None:
             return None
         children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
         return children[node.attr] if node.attr in children else inspect.getattr_static(owner, node.attr, None)
 
+    @cached_property
     def variables(self) -> set[str]:
         nodes = list(ast.walk(self.function))
         assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
