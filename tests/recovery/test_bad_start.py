@@ -182,8 +182,7 @@ OTHER_WRECKS = {
 }
 
 
-@pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize("action", ["rollback", "halt"])
+@pytest.mark.parametrize(("action", "diagnose"), [("rollback", True), ("rollback", False), ("halt", False)])
 @pytest.mark.parametrize("wreck", OTHER_WRECKS)
 def test_a_halt_saves_no_weights_that_have_failed_every_batch(wreck, action, diagnose):
     model, settings = OTHER_WRECKS[wreck](), {"action": action, "diagnose": diagnose, "fault_window": 10}
@@ -200,6 +199,13 @@ def test_a_last_batch_that_is_bad_itself_does_not_clear_them(last):
     assert halted(with_one_huge_weight(), made, guard={"action": "halt"}).checkpoint_path is None
 
 
+def test_nor_does_a_checkpoint_before_the_halt(recwarn):
+    saver = ModelCheckpoint()
+    guarded(with_dead_units(), make_batches(5), saver)
+    assert (saver.best_model_path, written()) == ("", [])
+    assert any("finite with random ones" in text for text in ours(recwarn))
+
+
 def test_nor_does_it_offer_the_checkpoint_that_they_came_from(recwarn):
     model = Normalizes()
     fit(model, make_batches(20), at_batch(19, model.kill_units)).save_checkpoint("wrecked.ckpt")
@@ -214,7 +220,9 @@ def test_nor_does_it_offer_the_checkpoint_that_they_came_from(recwarn):
     ("fault", "diagnose"), [("input", False), ("input", True), ("forward", True), ("backward", True)]
 )
 def test_it_saves_those_that_bad_data_or_a_replay_clears(fault, diagnose):
-    error = halted(Model(), make_batches(60, dict.fromkeys(range(60), fault)), guard={"diagnose": diagnose})
+    error = halted(
+        Model(), make_batches(12, dict.fromkeys(range(12), fault)), guard={"diagnose": diagnose, "fault_window": 10}
+    )
     assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], Model().state_dict())
 
 

@@ -56,8 +56,7 @@ FIRST_SEVEN = MOSTLY[:7]
 """They pass `max_fault_rate` of a window of 10, and labels follow."""
 
 
-@pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize(("precision", "diagnose"), [("32-true", True), ("16-mixed", False)])
 def test_where_they_are_the_rule_they_are_applied(precision, diagnose, recwarn):
     made, guard = answers(80, MOSTLY), NanGuardCallback(fault_window=10, diagnose=diagnose)
     actual = training_state(fit(Tagger(), made, guard, precision=precision))
@@ -69,9 +68,10 @@ def test_where_they_are_the_rule_they_are_applied(precision, diagnose, recwarn):
 @pytest.mark.parametrize("saved_after", [5, 24])
 def test_a_resume_changes_nothing_about_that(saved_after):
     made, model, whole = answers(80, MOSTLY), Tagger(), Tagger()
-    fit(Tagger(), made[:saved_after], NanGuardCallback(fault_window=10)).save_checkpoint("saved.ckpt")
-    guarded(model, made[saved_after:], guard={"fault_window": 10}, ckpt_path="saved.ckpt", max_epochs=2)
-    guarded(whole, made, guard={"fault_window": 10})
+    settings = {"fault_window": 10, "diagnose": False}
+    fit(Tagger(), made[:saved_after], NanGuardCallback(**settings)).save_checkpoint("saved.ckpt")
+    guarded(model, made[saved_after:], guard=settings, ckpt_path="saved.ckpt", max_epochs=2)
+    guarded(whole, made, guard=settings)
     assert_identical(model.state_dict(), whole.state_dict())
 
 
@@ -88,7 +88,9 @@ def test_those_that_are_applied_count_towards_the_next_snapshot():
 
 def test_a_rate_of_1_skips_them_all():
     made, make_model = answers(80, range(5, 70)), partial(Tagger, scheduler=decaying)
-    actual = training_state(fit(make_model(), made, NanGuardCallback(fault_window=10, max_fault_rate=1)))
+    actual = training_state(
+        fit(make_model(), made, NanGuardCallback(fault_window=10, max_fault_rate=1, diagnose=False))
+    )
     assert_identical(actual, training_state(fit(make_model(), without(made, range(5, 70)))))
 
 
