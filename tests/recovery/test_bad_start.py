@@ -8,12 +8,13 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from lightning_nanguard import NanGuardCallback
+from lightning_nanguard import NanGuardCallback, is_replaying
 from lightning_nanguard.core.restore_points import RestorePoints
 from tests.helpers import (
     Manual,
     Model,
     Sabotage,
+    amp,
     assert_identical,
     at_batch,
     fit,
@@ -204,6 +205,17 @@ def test_nor_does_a_checkpoint_before_the_halt(recwarn):
     guarded(with_dead_units(), make_batches(5), saver)
     assert (saver.best_model_path, written()) == ("", [])
     assert any("finite with random ones" in text for text in ours(recwarn))
+
+
+def test_a_checkpoint_in_the_loss_scales_first_descent_replays_nothing():
+    class Watched(Model):
+        def loss(self, batch):
+            replays.append(is_replaying())
+            return super().loss(batch)
+
+    replays, save = [], at_batch(9, lambda trainer: trainer.save_checkpoint("early.ckpt"), "on_train_batch_start")
+    guard = guarded(Watched(), make_batches(10), save, plugins=[amp(2.0**30)], accumulate_grad_batches=2)
+    assert (guard.stats.overflows, written(), any(replays)) == (5, ["early.ckpt"], False)
 
 
 def test_nor_does_it_offer_the_checkpoint_that_they_came_from(recwarn):
