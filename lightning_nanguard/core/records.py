@@ -172,7 +172,8 @@ class TrainingHaltedError(RuntimeError):
 
     Attributes:
         incident: What ended it.
-        checkpoint_path: A checkpoint with sound weights that `fit(ckpt_path=...)` resumes, if there is one.
+        checkpoint_path: A checkpoint that `fit(ckpt_path=...)` resumes, if there is one whose weights are not known
+            to fail.
     """
 
     def __init__(self, incident: Incident, checkpoint_path: str | None) -> None:
