@@ -184,7 +184,7 @@ def test_so_may_the_first_ones_after_a_resume_from_an_unguarded_run():
 def test_few_labels_under_accumulation_do_not_halt_the_start(diagnose):
     made = answers(200, [index for index in range(200) if index % 13])
     guard = guarded(Tagger(), made, guard={"diagnose": diagnose}, accumulate_grad_batches=2)
-    assert guard.stats.steps - guard.stats.skipped_steps >= 16 - 3
+    assert guard.stats.skipped_steps == 65 - 7  # Ten of the first 65 have labels, and three of those make the history.
     assert guard.stats.rollbacks == 0
 
 
