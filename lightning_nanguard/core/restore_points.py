@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -59,6 +60,10 @@ def no_trials(point: RestorePoint | None, on_fault: bool = False) -> None:
     return None
 
 
+FindRival = Callable[[], bool | None]
+"""Says whether the first loss depends on the weights of several optimizers, or `None` if no replay can tell."""
+
+
 class RestorePoints:
     """Oldest first. The run counts as well while its loss is about as good as its best level so far."""
 
@@ -69,7 +74,7 @@ class RestorePoints:
         self._first_level: float | None = None
         self._best_level = self._earliest_loss = math.inf
         self._factor = _FACTOR
-        self._has_spared_start = False
+        self._may_have_rival = self._has_spared_start = False
         self.kept: list[RestorePoint] = []
         self.updates = 0
         """How many led to the present weights."""
@@ -86,13 +91,16 @@ class RestorePoints:
         self.kept.append(RestorePoint(step, self.updates, verified, is_extra))
         return self.kept[-1]
 
-    def count_update(self, loss: float, steady: bool, has_rival: bool = False) -> None:
+    def count_empty_update(self) -> None:
+        """Wrecked weights can give a step without gradients too, so it verifies no snapshot."""
+        self.updates += 1
+
+    def count_update(self, loss: float, steady: bool, has_other_losses: bool = False) -> None:
         """`steady` says that its loss and gradient norm were no outliers, or that they have been high for long."""
         if not steady and self._first_level is None:  # Or a rise would pass for the level at which the run was well.
             self._note_levels()
         self.updates += 1
-        if has_rival:
-            self._factor = _RIVALS_FACTOR
+        self._may_have_rival |= has_other_losses
         if math.isfinite(loss):
             self._losses.append(loss)
         newest = self.kept[-1] if self.kept else None
@@ -117,6 +125,11 @@ class RestorePoints:
             if (early := statistics.median(losses[:count])) != 0 and later > max(factor * abs(early), 1):
                 return early
         return statistics.median(losses)
+
+    def allow_for_rival(self, find_rival: FindRival) -> None:
+        """Call this before comparing snapshots. Where a replay cannot tell, one of several losses has a rival."""
+        if self._may_have_rival:
+            self._factor = _FACTOR if find_rival() is False else _RIVALS_FACTOR
 
     @property
     def _start(self) -> RestorePoint | None:
@@ -149,7 +162,9 @@ class RestorePoints:
 
     @property
     def is_well_now(self) -> bool:
-        return not self._losses or self.is_well(statistics.median(self._losses))
+        """This is asked in a healthy run, which is not replayed to look for a rival."""
+        factor = _RIVALS_FACTOR if self._may_have_rival else _FACTOR
+        return not self._losses or self.is_about_as_good(statistics.median(self._losses), self._best_level, factor)
 
     def _good(self) -> list[RestorePoint]:
         verified = [point for point in self.kept if point.verified]

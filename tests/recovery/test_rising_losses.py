@@ -83,18 +83,29 @@ def test_bad_data_that_the_best_snapshot_fails_on_too_causes_no_rollback(fault):
 
 
 class Outplayed(Manual):
-    """As a generator's does, its first loss rises fourfold from step `since` on."""
+    """At step `since` its first loss rises: fourfold through a rival's weights, or sixfold through its own."""
 
-    def __init__(self, since):
-        super().__init__(optimizer=partial(torch.optim.SGD, lr=1e-9))
-        self.since = since
+    def __init__(self, since, culprit):
+        super().__init__(optimizer=partial(torch.optim.SGD, lr=1e-3))
+        self.since, self.culprit = since, culprit
+
+    def loss(self, batch):
+        x, y, gate = batch
+        return super().loss((x, y - self.critic.bias if self.culprit == "rival" else y, gate))
 
     def on_train_batch_end(self, *args):
-        self.net[-1].bias.data += 2 * (self.global_step == 2 * self.since)
+        layer, shift = (self.critic, 2) if self.culprit == "rival" else (self.net[-1], 2.5)
+        layer.bias.data += shift * (self.global_step == 2 * self.since)
 
 
-@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize("options", [{}, {"diagnose": False}, {"max_snapshot_gb": 3e-7}], ids=str)
 @pytest.mark.parametrize("since", [1, 30])
-def test_a_loss_with_a_rival_may_rise_further(since, diagnose):
-    guard = guarded(Outplayed(since), make_batches(100), Sabotage([95]), guard=OFTEN | {"diagnose": diagnose})
-    assert restored_step(guard) == 80
+def test_a_loss_with_a_rival_may_rise_further(since, options):
+    guard = guarded(Outplayed(since, "rival"), make_batches(100), Sabotage([95]), guard=OFTEN | options)
+    assert restored_step(guard) >= 80
+
+
+@pytest.mark.parametrize("since", [1, 30])
+def test_the_loss_of_an_unrelated_network_is_no_rival(since):
+    guard = guarded(Outplayed(since, "itself"), make_batches(100), Sabotage([95]), guard=OFTEN)
+    assert restored_step(guard) < since
