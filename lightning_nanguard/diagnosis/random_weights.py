@@ -1,6 +1,6 @@
 """Whether weights are why every step of a fit fails, whatever is wrong with them."""
 
-import operator
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -40,8 +40,11 @@ def cure(
 
         with _redrawn(held, deadline):
             with_random = [passes(each) for each in latest]
-        failing = [not (passes(each) or (vote is None and is_empty(replayer, each, deadline))) for each in latest]
-        return Answer(any(map(operator.and_, with_random, failing)))
+        if vote is not None:  # The ranks keep step, so all replay every batch.
+            with_own = [passes(each) for each in latest]
+            return Answer(any(theirs and not ours for theirs, ours in zip(with_random, with_own, strict=True)))
+        cured = itertools.compress(latest, with_random)
+        return Answer(any(not (passes(each) or is_empty(replayer, each, deadline)) for each in cured))
 
     answers = [answer.value for answer in ask_every_rank(ranks, console, replay)]
     return any(answers) or (None if None in answers else False)

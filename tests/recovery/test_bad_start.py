@@ -207,6 +207,18 @@ def test_nor_does_a_checkpoint_before_the_halt(recwarn):
     assert any("finite with random ones" in text for text in ours(recwarn))
 
 
+def test_later_checkpoints_need_no_more_replays(recwarn):
+    def save(trainer, module):
+        calls.clear()
+        trainer.save_checkpoint("wrecked.ckpt")
+        replayed.append(bool(calls))
+
+    model, calls, replayed = with_dead_units(), [], []
+    model.net[0].register_forward_hook(lambda *args: calls.append(True))
+    guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=save), max_epochs=3, guard={"patience": 20})
+    assert (replayed, written()) == ([True, False, False], [])
+
+
 def test_a_checkpoint_in_the_loss_scales_first_descent_replays_nothing():
     class Watched(Model):
         def loss(self, batch):
