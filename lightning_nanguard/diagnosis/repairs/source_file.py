@@ -10,7 +10,7 @@ import time
 import tokenize
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate
@@ -130,8 +130,9 @@ class SourceFile(Text):
 
     def _compile(self, text: str) -> dict[tuple[str, int], CodeType]:
         """Every function's code, by its qualified name and its number among those of that name."""
-        tree = parse(text)
-        modules = [ast.Module([statement], []) for statement in tree.body] if self._by_statement else [tree]
+        modules: Sequence[ast.Module | str] = [text]
+        if self._by_statement:
+            modules = [ast.Module([statement], []) for statement in parse(text).body]
         with warnings.catch_warnings(action="ignore"):
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             codes = [compile(module, self.name, "exec", flags, dont_inherit=True) for module in modules]
