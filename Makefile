@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST = -m pytest -q -n 2
+# Compiling whole packages doubles the time of an install. Python compiles what it imports, and must keep that.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench bench-t5 test-loggers test-versions test-oldest test-newest test-ecosystem
 
