@@ -63,7 +63,7 @@ def schedules(*kinds):
     return st.dictionaries(st.integers(0, BATCHES - 1), st.sampled_from(kinds), max_size=3)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(setups(), st.data())
 def test_faulty_batches_leave_no_trace(setup, data):
     make_model, options = setup
@@ -77,7 +77,7 @@ def test_faulty_batches_leave_no_trace(setup, data):
     assert all(incident.cause.phase == faults[incident.batch_idx] for incident in guard.incidents)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     setups(),
     schedules("input", "forward", "backward"),

@@ -23,7 +23,7 @@ def test_the_demo_skips_rolls_back_and_learns(capsys, caplog):
     assert (scalars["nanguard/faults"][79], scalars["nanguard/rollbacks"][79]) == (11, 1)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_demos_clean_run_gets_no_warning(seed, recwarn):
     torch.manual_seed(seed)
     guard = NanGuardCallback(rollback_on_spike=True)

@@ -190,13 +190,14 @@ def the_logged_norm_is_the_whole_models(rank):
 
 def one_small_all_reduce_a_step(rank):
     def collectives(*callbacks):
-        profiler = torch.profiler.profile(record_shapes=True)
+        profiler = torch.profiler.profile()
 
         def switch(trainer, *args):
             {2: profiler.start, 62: profiler.stop}.get(trainer.global_step, lambda: None)()
 
         rank.train(Syncing(batch_norm=True), rank.batches(63), LambdaCallback(on_train_batch_start=switch), *callbacks)
-        return Counter(event.name for event in profiler.events() if event.name.startswith("c10d::"))
+        events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes ten times as long as the fit.
+        return Counter(event.name() for event in events if event.name().startswith("c10d::"))
 
     assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 60}
 

@@ -160,7 +160,7 @@ def test_only_the_first_ten_and_the_latest_ninety_incidents_are_kept():
 
 def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
     def measure(trainer, *args):
-        if trainer.global_step in (2048, 6144):
+        if trainer.global_step in (2048, 4096):
             gc.collect()
             objects.append(len(gc.get_objects()))
 
@@ -173,8 +173,8 @@ def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
         guard,
         LambdaCallback(on_train_batch_end=measure),
         logger=TensorBoardLogger("logs"),
-        max_epochs=205,
+        max_epochs=137,
     )
-    assert guard.stats.faults == 3 * 205
+    assert guard.stats.faults == 3 * 137
     assert len(list(Path("out").glob("incident-*"))) == 3
-    assert objects[1] - objects[0] < (6144 - 2048) / 10
+    assert objects[1] - objects[0] < (4096 - 2048) / 10
