@@ -21,6 +21,7 @@ from lightning_nanguard import NanGuardCallback, is_replaying
 from tests.handlers.test_rehearsal import InClipping
 from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, without
 from tests.integration.rank_setup import Gathering, Syncing
+from tests.recovery.test_rising_losses import Outplayed, restored_step
 from tests.runtime.test_written_weights import in_place, quantizing
 
 
@@ -201,6 +202,16 @@ def a_fault_on_one_rank_while_the_loss_is_high(rank):
     assert [(incident.cause.op, incident.cause.rank) for incident in guard.incidents] == [("log", 1)]
 
 
+def the_ranks_look_for_a_rival_together(rank):
+    steps = {}
+    for culprit in ("rival", "itself"):
+        guard, strategy = NanGuardCallback(snapshot_every_n_steps=10), DDPStrategy(find_unused_parameters=True)
+        rank.train(Outplayed(30, culprit), rank.batches(80), Sabotage([75]), guard, strategy=strategy)
+        steps[culprit] = restored_step(guard)
+    rank.assert_all_agree(steps)
+    assert steps["itself"] < 30 < steps["rival"]
+
+
 EVERYWHERE = [
     a_fault_on_one_rank_while_the_loss_is_high,
     a_learning_rate_that_jumps_on_one_rank,
@@ -217,4 +228,5 @@ UNDER_DDP = [
     a_precision_context_that_holds_a_collective,
     powersgd_forgets_skipped_and_rolled_back_steps,
     zero_redundancy_optimizer,
+    the_ranks_look_for_a_rival_together,
 ]
