@@ -98,11 +98,13 @@ class Outplayed(Manual):
         layer.bias.data += shift * (self.global_step == 2 * self.since)
 
 
-@pytest.mark.parametrize("options", [{}, {"diagnose": False}, {"max_snapshot_gb": 3e-7}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "step"), [({}, 80), ({"diagnose": False}, 80), ({"max_snapshot_gb": 3e-7}, 90)], ids=str
+)
 @pytest.mark.parametrize("since", [1, 30])
-def test_a_loss_with_a_rival_may_rise_further(since, options):
+def test_a_loss_with_a_rival_may_rise_further(since, options, step):
     guard = guarded(Outplayed(since, "rival"), make_batches(100), Sabotage([95]), guard=OFTEN | options)
-    assert restored_step(guard) >= 80
+    assert restored_step(guard) == step
 
 
 @pytest.mark.parametrize("since", [1, 30])
