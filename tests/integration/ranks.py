@@ -196,7 +196,7 @@ def one_small_all_reduce_a_step(rank):
             {2: profiler.start, 62: profiler.stop}.get(trainer.global_step, lambda: None)()
 
         rank.train(Syncing(batch_norm=True), rank.batches(63), LambdaCallback(on_train_batch_start=switch), *callbacks)
-        events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes ten times as long as the fit.
+        events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes far longer than the fit.
         return Counter(event.name() for event in events if event.name().startswith("c10d::"))
 
     assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 60}
