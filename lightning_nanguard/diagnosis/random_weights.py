@@ -1,11 +1,11 @@
 """Whether weights are why every step of a fit fails, whatever is wrong with them."""
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
@@ -15,8 +15,9 @@ from lightning_nanguard.diagnosis.trials import is_empty
 from lightning_nanguard.runtime import memory, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.ranks import Ranks
+from lightning_nanguard.runtime.state import named_modules
 
-_STD = 0.02
+_VECTOR_STD = 0.02
 
 
 def cure(
@@ -38,27 +39,37 @@ def cure(
         def passes(micro_batch: MicroBatch) -> bool:
             return replayer.run(micro_batch, ReplayMode(deadline, vote), change).failure is None
 
-        with _redrawn(held, deadline):
+        with _redrawn(held, _norm_scales(state.model), deadline):
             with_random = [passes(each) for each in latest]
-        if vote is not None:  # The ranks keep step, so all replay every batch.
-            with_own = [passes(each) for each in latest]
-            return Answer(any(theirs and not ours for theirs, ours in zip(with_random, with_own, strict=True)))
-        cured = itertools.compress(latest, with_random)
-        return Answer(any(not (passes(each) or is_empty(replayer, each, deadline)) for each in cured))
+        with_own = [passes(each) for each in latest]
+        cured = [each for each, theirs, ours in zip(latest, with_random, with_own, strict=True) if theirs and not ours]
+        return Answer(any(vote is not None or not is_empty(replayer, each, deadline) for each in cured))
 
     answers = [answer.value for answer in ask_every_rank(ranks, console, replay)]
     return any(answers) or (None if None in answers else False)
 
 
+def _norm_scales(model: nn.Module) -> set[str]:
+    """Normalization layers are known by name, since many libraries have their own."""
+    layers = [name for name, module in named_modules(model) if "Norm" in type(module).__name__]
+    return {f"{layer}.{key}" for layer in layers for key in ("weight", "running_var")}
+
+
 @contextmanager
-def _redrawn(held: dict[str, Tensor], deadline: Deadline) -> Iterator[None]:
-    """Masks stay as they are. Vectors and scalars are drawn positive, since they may be variances or temperatures."""
+def _redrawn(held: dict[str, Tensor], ones: set[str], deadline: Deadline) -> Iterator[None]:
+    """They get the size that torch starts them at. Smaller ones would also cure code that no new model could run."""
     masks, generator = tensors.find_nonfinite(held), torch.Generator().manual_seed(0)
-    parts = [part for name, tensor in held.items() if name not in masks for part in tensors.parts(tensor)]
     with ExitStack() as stack:
-        for part in filter(tensors.is_plain, parts):
-            deadline.check()
-            stack.callback(tensors.overwrite, part, part.detach().to("cpu", copy=True))
-            drawn = torch.empty(part.shape, dtype=torch.float32, device="cpu").normal_(std=_STD, generator=generator)
-            tensors.overwrite(part, drawn if part.dim() > 1 else drawn.abs())
+        for name, tensor in held.items():
+            for part in filter(tensors.is_plain, () if name in masks else tensors.parts(tensor)):
+                deadline.check()
+                stack.callback(tensors.overwrite, part, part.detach().to("cpu", copy=True))
+                drawn = _draw(part.shape, generator)
+                tensors.overwrite(part, drawn.fill_(1) if name in ones and part.dim() == 1 else drawn)
         yield
+
+
+def _draw(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Vectors and scalars are positive, since they may be variances or temperatures."""
+    drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return drawn.div_(math.sqrt(3 * shape[1:].numel())) if len(shape) > 1 else drawn.abs_().mul_(_VECTOR_STD)

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -226,6 +227,13 @@ def a_start_at_which_every_step_fails(rank):
         assert (error.checkpoint_path is None) == ("with random weights" in one_line(error)) == is_wrecked
 
 
+def a_short_fit_with_a_wrecked_start(rank):
+    for model in (Syncing(), Gathering()):
+        model.net[-1].weight.data *= 1e30
+        with pytest.raises(TrainingHaltedError, match="without an applied step"):
+            rank.train(model, rank.batches(4, {3: "input"}), NanGuardCallback())
+
+
 def ddp_with_a_static_graph(rank):
     skip_and_diagnose(rank, static_graph=True)
 
@@ -261,6 +269,7 @@ EVERYWHERE = [
     rollback_after_validation,
     halt_and_resume,
     a_start_at_which_every_step_fails,
+    a_short_fit_with_a_wrecked_start,
     no_ruined_checkpoint,
     an_unwritable_halt_checkpoint,
     the_logged_norm_is_the_whole_models,

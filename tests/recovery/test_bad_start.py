@@ -200,11 +200,67 @@ def test_a_last_batch_that_is_bad_itself_does_not_clear_them(last):
     assert halted(with_one_huge_weight(), made, guard={"action": "halt"}).checkpoint_path is None
 
 
-def test_nor_does_a_checkpoint_before_the_halt(recwarn):
-    saver = ModelCheckpoint()
-    guarded(with_dead_units(), make_batches(5), saver)
+@pytest.mark.parametrize("wreck", OTHER_WRECKS)
+def test_nor_does_any_checkpoint_before_the_halt(wreck, recwarn):
+    saver = ModelCheckpoint(every_n_train_steps=1, save_top_k=-1)
+    in_batch = at_batch(1, lambda trainer: trainer.save_checkpoint("requeue.ckpt"), "on_before_backward")
+    halted(OTHER_WRECKS[wreck](), make_batches(4), saver, in_batch)
     assert (saver.best_model_path, written()) == ("", [])
     assert any("finite with random ones" in text for text in ours(recwarn))
+
+
+def test_nor_a_halt_at_the_first_step():
+    assert (
+        halted(with_one_huge_weight(), make_batches(3), guard={"action": "halt", "patience": 1}).checkpoint_path is None
+    )
+
+
+@pytest.mark.parametrize("action", ["rollback", "halt"])
+@pytest.mark.parametrize("wreck", OTHER_WRECKS)
+def test_a_fit_that_is_shorter_than_the_patience_does_not_hand_them_back(wreck, action):
+    error = halted(model := OTHER_WRECKS[wreck](), make_batches(3), guard={"action": action})
+    assert (error.checkpoint_path, written()) == (None, [])
+    assert "about to end without an applied step" in one_line(error)
+    assert (error.incident.action, error.incident.count) == ("halt", 3)
+    assert_identical(model.state_dict(), OTHER_WRECKS[wreck]().state_dict())
+
+
+@pytest.mark.parametrize("bad", [2, 3])
+def test_that_halt_names_their_fault_and_not_a_bad_batch(bad):
+    assert halted(with_one_huge_weight(), make_batches(4, {bad: "input"})).incident.cause.op == "pow"
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings"),
+    [(2, {}), (5, {"action": "warn"}), (5, {"diagnose": False})],
+    ids=["two steps", "warn", "no replay"],
+)
+def test_a_short_fit_ends_with_a_warning_where_that_is_not_established(steps, settings, recwarn):
+    assert guarded(with_dead_units(), make_batches(steps), guard=settings).stats.faults == steps
+    assert f"{steps} faults" in ours(recwarn)[-1]
+
+
+@pytest.mark.parametrize("norm", [torch.nn.Identity, torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_new_weights_are_not_blamed_for_code_that_no_new_model_could_run(norm):
+    class Saturates(Model):
+        def loss(self, batch):
+            return -(1000 * self.net(batch[0])).softmax(0).log().mean()
+
+    model, saver = Saturates(), ModelCheckpoint()
+    model.net[1] = norm(8)
+    assert guarded(model, make_batches(5), saver).stats.skipped_steps == 5
+    assert Path(saver.best_model_path).exists()
+
+
+def test_a_step_that_passes_lifts_the_blame():
+    class Late(Model):
+        def loss(self, batch):
+            return super().loss(batch) + (self.net[-1].bias.log().sum() if self.global_step < 3 else 0)
+
+    model = Late()
+    model.net[-1].bias.data.fill_(0)
+    guarded(model, make_batches(4), ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
+    assert written() == ["step=4.ckpt"]
 
 
 def test_later_checkpoints_need_no_more_replays(recwarn):
@@ -215,7 +271,7 @@ def test_later_checkpoints_need_no_more_replays(recwarn):
 
     model, calls, replayed = with_dead_units(), [], []
     model.net[0].register_forward_hook(lambda *args: calls.append(True))
-    guarded(model, make_batches(3), LambdaCallback(on_train_epoch_end=save), max_epochs=3, guard={"patience": 20})
+    halted(model, make_batches(3), LambdaCallback(on_train_epoch_end=save), max_epochs=3, guard={"patience": 20})
     assert (replayed, written()) == ([True, False, False], [])
 
 
