@@ -63,10 +63,11 @@ def describe_totals(history: RunHistory) -> str:
 def suggest_replacing(history: RunHistory) -> str:
     """A sentence for a run that has lost many steps to few samples, or else nothing."""
     skips = (incident for incident in history.incidents if incident.stage == "train" and incident.action != "warn")
-    lost = min(sum(incident._blame.faults for incident in skips), history.skipped_steps)
     bad = [sample for sample in history.bad_samples if sample.stage == "train" and sample.is_fatal]
+    times = sum(sample.count for sample in bad)  # An incident's other faults may have been harmless.
+    lost = min(sum(incident._blame.faults for incident in skips), history.skipped_steps, times)
     are_many = lost >= _LEAST_LOST and lost > _NOTABLE_SHARE * history.steps
-    are_few = sum(sample.count for sample in bad) * history.steps <= lost * history.samples / 2
+    are_few = times * history.steps <= lost * history.samples / 2
     if not (are_many and are_few) or history.is_replacing or not any(sample.is_replaceable for sample in bad):
         return ""
     return (

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from lightning_nanguard.core.formats import incidents
-from tests.helpers import Model, Sabotage, assert_identical
+from tests.helpers import Model, Sabotage, assert_identical, guarded, make_batches, ours
 from tests.samples import REPLAYS, Reader, Table, listed, named, report, shuffled, train
 
 
@@ -251,6 +251,16 @@ def test_a_dataset_that_works_only_in_a_worker_costs_one_warning():
 def test_the_warning_suggests_replacing():
     with pytest.warns(UserWarning, match='3 bad samples cost 6 whole steps.*`on_bad_samples="replace"`'):
         train(DataLoader(Table(64, {1: "input", 20: "input", 50: "input"}), 8), max_epochs=2)
+
+
+def test_it_does_not_count_the_steps_that_were_applied(recwarn):
+    class Harmless(Model):
+        def loss(self, batch):
+            return super().loss(batch) + batch[0][:0].mean()
+
+    guard = guarded(Harmless(), make_batches(40))
+    assert (guard.stats.faults, guard.stats.skipped_steps) == (40, 3)
+    assert not any("whole steps" in text for text in ours(recwarn))
 
 
 def test_a_bug_with_padding_does_not_name_the_longest_sample():
