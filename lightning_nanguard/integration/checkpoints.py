@@ -19,6 +19,10 @@ from lightning_nanguard.runtime.ranks import Ranks
 _PATHS_KEPT = 100
 
 
+class _Refused(BaseException):
+    """Ends a `ModelCheckpoint`'s hook. It is no `Exception`, so that a subclass's `except` clauses let it through."""
+
+
 class LightningCheckpoints:
     """Knows the checkpoints that could be resumed, and the state of the checkpoint callbacks at the last write."""
 
@@ -28,11 +32,30 @@ class LightningCheckpoints:
         self._history = history
         self._resumable: deque[tuple[str, int]] = deque(maxlen=_PATHS_KEPT)
         """Each path, and how many steps had been applied when it was written."""
+        self._savers = [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
+        self._is_in_saver = False
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
-        savers = [saver for saver in self._trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
-        self._saved_callback_states = [(saver, copy.deepcopy(saver.state_dict())) for saver in savers]
+        self._saved_callback_states = [(saver, copy.deepcopy(saver.state_dict())) for saver in self._savers]
+
+    def guard_savers(self, stack: ExitStack) -> None:
+        """After a save, `ModelCheckpoint` removes the last file and links to the new one. A refusal must stop that."""
+        for saver in self._savers:
+            patches.guard_saver(stack, saver, self._saver_hook)
+
+    def _saver_hook(self, original: patches.Wrapper, *args: Any, **kwargs: Any) -> None:
+        was_in_saver, self._is_in_saver = self._is_in_saver, True
+        try:
+            with suppress(_Refused):
+                original(*args, **kwargs)
+        finally:
+            self._is_in_saver = was_in_saver
+
+    def leave_saver(self) -> None:
+        """Call this after `refuse`. It does not return if a `ModelCheckpoint` asked for the save."""
+        if self._is_in_saver:
+            raise _Refused
 
     def trust_start(self) -> None:
         if self._trainer.ckpt_path is not None:

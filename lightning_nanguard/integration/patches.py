@@ -61,6 +61,12 @@ def guard_checkpoints(stack: ExitStack, trainer: Trainer, save: Wrapper, after_e
     stack.enter_context(Patch(trainer.strategy, "on_exception", after_exception))
 
 
+def guard_saver(stack: ExitStack, saver: object, hook: Wrapper) -> None:
+    """`hook` stands around each one in which a `ModelCheckpoint` saves."""
+    for name in ("on_train_batch_end", "on_train_epoch_end", "on_validation_end", "on_train_end", "on_exception"):
+        stack.enter_context(Patch(saver, name, hook))
+
+
 def catch_within_ddp(stack: ExitStack, trainer: Trainer, training_step: Wrapper) -> None:
     """An exception must not pass through DDP's forward, which prepares the backward pass on its way out."""
     stack.enter_context(Patch(trainer.lightning_module, "training_step", training_step))
