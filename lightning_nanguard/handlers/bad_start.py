@@ -33,8 +33,8 @@ class BadStart:
         return ""
 
     def try_random_weights(self, micro_batches: Sequence[MicroBatch] = ()) -> bool | None:
-        """Whether they cure one of the latest steps that failed. `None` if there is no replay."""
-        if not self._is_open:
+        """Whether they cure one of the latest steps. `None` if there is no replay, or too few have failed to ask."""
+        if not (self._is_open and self._recovery.has_only_failed):
             return None
         is_cured = self._random_weights_passed or self._diagnoser.random_weights_cure(micro_batches)
         self._random_weights_passed = bool(is_cured)
@@ -50,7 +50,7 @@ class BadStart:
 
     def weigh(self, decision: Decision, trouble: Trouble, micro_batches: Sequence[MicroBatch]) -> Decision:
         """Reconsider a halt that would save them."""
-        if not (self._is_open and decision.action == "halt" and trouble.state is None and not decision.wrecked):
+        would_save = decision.action == "halt" and trouble.state is None and not decision.wrecked
+        if not (would_save and self._recovery.has_only_failed):
             return decision
-        is_cured = self.try_random_weights(micro_batches)
-        return self._policy.weigh_start(decision, trouble, is_cured, self._recovery.has_only_failed)
+        return self._policy.weigh_start(decision, trouble, self.try_random_weights(micro_batches))

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_nanguard import NanGuardCallback, is_replaying
 from tests.handlers.test_rehearsal import InClipping
-from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, without
+from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, one_line, without
 from tests.integration.rank_setup import Gathering, Syncing
 from tests.recovery.test_rising_losses import Outplayed, restored_step
 from tests.runtime.test_written_weights import in_place, quantizing
@@ -212,7 +213,20 @@ def the_ranks_look_for_a_rival_together(rank):
     assert steps["itself"] < 30 < steps["rival"]
 
 
+def a_margin_loss_that_has_no_mistakes_left(rank):
+    class Mines(Gathering):
+        def loss(self, batch):
+            self.all_gather(batch[0])
+            margins = 1 - self.net(batch[0])
+            return margins[margins > 0].mean()
+
+    guard = NanGuardCallback(fault_window=10, save_reproductions=0)
+    rank.train(Mines(partial(adam, lr=0.1)), rank.batches(30), guard)
+    assert (guard.stats.rollbacks, "as well as any" in one_line(guard.incidents[0])) == (0, True)
+
+
 EVERYWHERE = [
+    a_margin_loss_that_has_no_mistakes_left,
     a_fault_on_one_rank_while_the_loss_is_high,
     a_learning_rate_that_jumps_on_one_rank,
     a_signal_on_one_rank_during_a_joint_replay,

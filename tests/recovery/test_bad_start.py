@@ -1,5 +1,6 @@
 """A fit whose weights are wrecked from the start, or from its first updates, though they stay finite."""
 
+import copy
 import math
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from lightning_nanguard import NanGuardCallback, is_replaying
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError, is_replaying
 from lightning_nanguard.core.restore_points import RestorePoints
 from tests.helpers import (
     Manual,
@@ -21,7 +22,9 @@ from tests.helpers import (
     guarded,
     halted,
     held_out_loss,
+    loader,
     make_batches,
+    make_trainer,
     one_line,
     ours,
     sgd,
@@ -201,18 +204,50 @@ def test_a_last_batch_that_is_bad_itself_does_not_clear_them(last):
 
 
 @pytest.mark.parametrize("wreck", OTHER_WRECKS)
-def test_nor_does_any_checkpoint_before_the_halt(wreck, recwarn):
-    saver = ModelCheckpoint(every_n_train_steps=1, save_top_k=-1)
-    in_batch = at_batch(1, lambda trainer: trainer.save_checkpoint("requeue.ckpt"), "on_before_backward")
-    halted(OTHER_WRECKS[wreck](), make_batches(4), saver, in_batch)
+def test_nor_does_a_checkpoint_before_the_halt(wreck, recwarn):
+    saver = ModelCheckpoint(every_n_train_steps=3, save_top_k=-1)
+    in_batch = at_batch(3, lambda trainer: trainer.save_checkpoint("requeue.ckpt"), "on_before_backward")
+    halted(OTHER_WRECKS[wreck](), make_batches(6), saver, in_batch)
     assert (saver.best_model_path, written()) == ("", [])
     assert any("finite with random ones" in text for text in ours(recwarn))
 
 
-def test_nor_a_halt_at_the_first_step():
-    assert (
-        halted(with_one_huge_weight(), make_batches(3), guard={"action": "halt", "patience": 1}).checkpoint_path is None
-    )
+SAVERS = {
+    "default": {},
+    "last": {"save_last": True},
+    "link": {"save_last": "link"},
+    "link to all": {"save_last": "link", "save_top_k": -1},
+    "by steps": {"save_last": "link", "every_n_train_steps": 4},
+    "top two": {"monitor": "step", "mode": "max", "save_top_k": 2},
+    "validation": {"save_last": "link", "save_on_train_epoch_end": False},
+}
+
+
+class Validated(Normalizes):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def val_dataloader(self):
+        return loader(make_batches(1))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("options", SAVERS)
+def test_a_checkpoint_that_is_left_out_costs_no_earlier_one(options, earlier):
+    def on_disk():
+        return {path.name: path.read_bytes() for path in Path("saved").glob("*")}, copy.deepcopy(saver.state_dict())
+
+    model, saver, before = Validated(), ModelCheckpoint("saved", **SAVERS[options]), []
+    note = LambdaCallback(on_train_start=lambda *args: before.append(on_disk()))
+    trainer = make_trainer(NanGuardCallback(), saver, note, max_epochs=earlier)
+    trainer.fit(model, loader(make_batches(4)))
+    model.kill_units()
+    trainer.fit_loop.max_epochs += 2
+    with pytest.raises(TrainingHaltedError):
+        trainer.fit(model, loader(make_batches(4)))
+    (files, state), (files_before, state_before) = on_disk(), before[-1]
+    assert (files, bool(files)) == (files_before, bool(earlier))
+    assert state | {"current_score": None} == state_before | {"current_score": None}
 
 
 @pytest.mark.parametrize("action", ["rollback", "halt"])
@@ -255,12 +290,43 @@ def test_new_weights_are_not_blamed_for_code_that_no_new_model_could_run(norm):
 def test_a_step_that_passes_lifts_the_blame():
     class Late(Model):
         def loss(self, batch):
-            return super().loss(batch) + (self.net[-1].bias.log().sum() if self.global_step < 3 else 0)
+            return super().loss(batch) + (self.net[-1].bias.log().sum() if self.global_step < 4 else 0)
 
     model = Late()
     model.net[-1].bias.data.fill_(0)
-    guarded(model, make_batches(4), ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
-    assert written() == ["step=4.ckpt"]
+    guarded(model, make_batches(5), ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
+    assert sorted(written()) == ["step=1.ckpt", "step=2.ckpt", "step=5.ckpt"]
+
+
+class Confident(Model):
+    """Its probabilities round to 1 on a row of tens, which a new model's do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+        self.net.weight.data.fill_(1)
+
+    def loss(self, batch):
+        return -(1 - self.net(batch[0]).sigmoid()).log().mean()
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(1, 4), (6, 2)], ids=["a row in each", "two whole batches"])
+def test_trained_weights_are_not_blamed_for_outliers(rows, steps):
+    made, saver = make_batches(steps), ModelCheckpoint()
+    for x, *_ in made:
+        x[:rows] = 10
+    assert guarded(Confident(), made, saver).stats.skipped_steps == steps
+    assert Path(saver.best_model_path).exists()
+
+
+def test_nor_for_a_term_that_has_no_mistakes_left():
+    class Mines(Confident):
+        def loss(self, batch):
+            out = self.net(batch[0].abs() + 1)
+            return out.square().mean() + out[out < 4].mean()
+
+    assert guarded(Mines(), make_batches(3), saver := ModelCheckpoint()).stats.skipped_steps == 3
+    assert Path(saver.best_model_path).exists()
 
 
 def test_later_checkpoints_need_no_more_replays(recwarn):

@@ -1,5 +1,6 @@
 """Steps with a NaN loss and gradients of 0, as batches without labels give."""
 
+import copy
 import math
 from functools import partial
 
@@ -206,17 +207,78 @@ def test_a_stream_without_any_labels_halts_after_two_epochs():
     assert guard.stats.faults == 60
 
 
-@pytest.mark.parametrize("mean", [lambda z: z[z > 0].mean(), lambda z: z.sum() / (z > 0).sum()])
-def test_a_margin_loss_that_has_no_mistakes_left(mean):
-    class Hinge(Model):
-        def loss(self, batch):
-            return mean(F.relu(1 - self.net(batch[0]) * batch[1].sign()))
+def divided_in_place(z):
+    total = z.sum()
+    total /= (z > 0).sum()
+    return total
 
+
+MEANS = {
+    "selection": lambda z: z[z > 0].mean(),
+    "sum and count": lambda z: z.sum() / (z > 0).sum(),
+    "in place": divided_in_place,
+    "reciprocal": lambda z: z.sum() * (1 / (z > 0).sum()),
+    "per column": lambda z: z.repeat(1, 3)[z[:, 0] > 0].mean(0).sum(),
+    "columns and counts": lambda z: (z.repeat(1, 3).sum(0) / (z > 0).repeat(1, 3).float().sum(0)).sum(),
+}
+
+
+def hinge(out, y):
+    return F.relu(1 - out * y.sign())
+
+
+class Hinge(Model):
+    def __init__(self, mean=MEANS["selection"]):
+        super().__init__(partial(adam, lr=0.1))
+        self.mean = mean
+
+    def loss(self, batch):
+        return self.mean(hinge(self.net(batch[0]), batch[1]))
+
+    def has_learned(self, made):
+        return all(torch.equal(self.net(x).sign(), y.sign()) for x, y, _ in made)
+
+
+@pytest.mark.parametrize("mean", MEANS)
+def test_a_margin_loss_that_has_no_mistakes_left(mean):
     made = make_batches(2)
-    guard = guarded(model := Hinge(partial(adam, lr=0.1)), made, max_epochs=80)
+    guard = guarded(model := Hinge(MEANS[mean]), made, max_epochs=80)
     assert guard.stats.skipped_steps > 60
     assert guard.stats.rollbacks == 0
-    assert all(torch.equal(model.net(x).sign(), y.sign()) for x, y, _ in made)
+    assert model.has_learned(made)
+
+
+@pytest.mark.parametrize("is_resumed", [True, False])
+def test_so_may_one_that_had_none_when_the_fit_began(is_resumed):
+    made, model = make_batches(2), Hinge()
+    fit(model, made, NanGuardCallback(), max_epochs=20).save_checkpoint("learned.ckpt")
+    options = {"guard": {"fault_window": 10}, "ckpt_path": "learned.ckpt" if is_resumed else None}
+    before = copy.deepcopy(model.state_dict())
+    assert guarded(model, made, max_epochs=45, **options).stats.steps == 90
+    assert_identical(model.state_dict(), before)
+
+
+def test_a_term_with_no_mistakes_left_does_not_make_another_fault_a_wreck():
+    class TwoTerms(Hinge):
+        def loss(self, batch):
+            out = self.gate(self.net(batch[0]), batch[2])
+            return F.mse_loss(out, 2 * batch[1].sign()) + self.mean(hinge(out, batch[1]))
+
+    made = make_batches(2) * 40 + make_batches(1, {0: "backward"})
+    guard = guarded(model := TwoTerms(), made)
+    assert (guard.stats.faults > 40, guard.stats.rollbacks) == (True, 0)
+    assert model.has_learned(made)
+
+
+def test_a_mean_over_nothing_that_reaches_the_gradients_is_a_wreck():
+    class Routes(Model):
+        def loss(self, batch):
+            chosen = batch[0][self.net[0](batch[0])[:, 0] > -10]
+            return self.net(chosen.mean(0, keepdim=True)).square().sum()
+
+    model = Routes()
+    collapse = at_batch(10, lambda trainer: model.net[0].bias.data[0].fill_(-15))
+    assert guarded(model, make_batches(30), collapse).stats.rollbacks == 1
 
 
 class Normalizes(Model):
