@@ -12,13 +12,16 @@ from lightning_nanguard.measure.scan import Scan, Squares, to_host
 from lightning_nanguard.runtime import tensors
 from lightning_nanguard.runtime.ranks import Ranks
 
-_LEAST_STEPS_BETWEEN = 50
+_USUAL_STEPS_BETWEEN = 50
 _MOST_STEPS_BETWEEN = 250
 _SUDDEN_GROWTH = 10
 
 
 class WeightNorms:
-    """Scans the weights every 50 steps, and less often as the run grows."""
+    """Scans the weights every 50 steps, and less often as the run grows.
+
+    Before step 50 the gaps double, since healthy weights that start small may well grow tenfold by then.
+    """
 
     def __init__(self, weights: list[Tensor], ranks: Ranks, console: Console) -> None:
         self._weights, self._ranks, self._console = weights, ranks, console
@@ -36,7 +39,7 @@ class WeightNorms:
         return torch.as_tensor(squares, device=self._ranks.device) / self._copies if self._ranks.sharded else squares
 
     def accept(self, step: int, squares: list[float]) -> None:
-        self.due_at = step + min(max(_LEAST_STEPS_BETWEEN, step // 100), _MOST_STEPS_BETWEEN)
+        self.due_at = step + min(max(min(step, _USUAL_STEPS_BETWEEN), step // 100, 1), _MOST_STEPS_BETWEEN)
         self._scans.append((step, squares))
 
     def sudden_growth(self) -> str:

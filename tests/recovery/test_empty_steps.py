@@ -28,6 +28,7 @@ from tests.helpers import (
     make_trainer,
     one_line,
     ours,
+    sgd,
     training_state,
     without,
 )
@@ -220,6 +221,8 @@ MEANS = {
     "reciprocal": lambda z: z.sum() * (1 / (z > 0).sum()),
     "per column": lambda z: z.repeat(1, 3)[z[:, 0] > 0].mean(0).sum(),
     "columns and counts": lambda z: (z.repeat(1, 3).sum(0) / (z > 0).repeat(1, 3).float().sum(0)).sum(),
+    "logsumexp": lambda z: z[z > 0].logsumexp(0),
+    "log of the mean": lambda z: z[z > 0].exp().mean().log(),
 }
 
 
@@ -268,6 +271,37 @@ def test_a_term_with_no_mistakes_left_does_not_make_another_fault_a_wreck():
     guard = guarded(model := TwoTerms(), made)
     assert (guard.stats.faults > 40, guard.stats.rollbacks) == (True, 0)
     assert model.has_learned(made)
+
+
+def test_weights_that_start_small_and_grow_fast_are_no_wreck():
+    class Table(Model):
+        def __init__(self):
+            super().__init__(partial(adam, lr=0.1))
+            self.net = torch.nn.Linear(200, 1, bias=False)
+            self.net.weight.data.fill_(0.01)
+
+        def loss(self, batch):
+            margins = 2 - self.net.weight
+            return margins[margins > 0].mean()
+
+    guard = guarded(model := Table(), make_batches(45))
+    assert (guard.stats.skipped_steps > 10, guard.stats.rollbacks) == (True, 0)
+    assert model.net.weight.min() > 2
+
+
+def test_the_logarithm_of_a_negative_scalar_is_no_mean_over_nothing():
+    class Gaussian(Model):
+        def __init__(self):
+            super().__init__(partial(sgd, lr=1e-3))
+            self.variance = torch.nn.Parameter(torch.ones(()))
+
+        def loss(self, batch):
+            return super().loss(batch) / self.variance + self.variance.log()
+
+    model = Gaussian()
+    flip = at_batch(10, lambda trainer: model.variance.data.fill_(-0.01))
+    assert guarded(model, make_batches(30), flip).stats.rollbacks == 1
+    assert model.variance > 0
 
 
 def test_a_mean_over_nothing_that_reaches_the_gradients_is_a_wreck():
