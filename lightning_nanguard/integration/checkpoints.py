@@ -17,6 +17,16 @@ from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.ranks import Ranks
 
 _PATHS_KEPT = 100
+_RECORDS = (
+    "best_model_path",
+    "best_model_score",
+    "best_k_models",
+    "kth_best_model_path",
+    "kth_value",
+    "current_score",
+    "last_model_path",
+)
+"""What `ModelCheckpoint` changes ahead of a save. A subclass's `state_dict` may fail before its hooks have run."""
 
 
 class _Refused(BaseException):
@@ -32,12 +42,12 @@ class LightningCheckpoints:
         self._history = history
         self._resumable: deque[tuple[str, int]] = deque(maxlen=_PATHS_KEPT)
         """Each path, and how many steps had been applied when it was written."""
-        self._savers = [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
+        self._savers: list[Any] = [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
         self._is_in_saver = False
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
-        self._saved_callback_states = [(saver, copy.deepcopy(saver.state_dict())) for saver in self._savers]
+        self._saved_callback_states = [(saver, _records(vars(saver))) for saver in self._savers]
 
     def guard_savers(self, stack: ExitStack) -> None:
         """After a save, `ModelCheckpoint` removes the last file and links to the new one. A refusal must stop that."""
@@ -88,7 +98,14 @@ class LightningCheckpoints:
     def forget_unwritten(self) -> None:
         """`ModelCheckpoint` names a file as its best before writing it. Make it forget one that never was."""
         for saver, state in self._saved_callback_states:
-            saver.load_state_dict(copy.deepcopy(state))
+            vars(saver).update(_records(state))
+
+    def would_outrank_one(self, path: str | os.PathLike[str]) -> bool:
+        """Whether a `ModelCheckpoint` is saving `path` under a logged score, to be ranked against its earlier files."""
+        return any(
+            saver.monitor in self._trainer.callback_metrics and path in saver.best_k_models and state["best_k_models"]
+            for saver, state in self._saved_callback_states
+        )
 
     def write_halt(self, path: str) -> str | None:
         """Write a checkpoint on all ranks together. Return its path or, if that fails, the last one written."""
@@ -119,3 +136,7 @@ class LightningCheckpoints:
             "halt checkpoint", f"could not write {path} ({failures[0] if failures else 'on another rank'})."
         )
         return self.last_resumable()
+
+
+def _records(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.copy(value) for name, value in attributes.items() if name in _RECORDS}

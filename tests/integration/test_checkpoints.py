@@ -97,3 +97,41 @@ def test_no_trace_is_claimed_only_where_there_is_none(kind, is_clean):
 def test_without_a_replay_no_trace_is_not_claimed():
     (incident,) = guarded(Model(), make_batches(4, {2: "input"}), guard={"diagnose": False}).incidents
     assert "left no trace" not in one_line(incident)
+
+
+def test_a_subclass_whose_state_needs_its_own_hooks():
+    class Timed(ModelCheckpoint):
+        def on_train_start(self, trainer, module):
+            self.began = trainer.global_step
+
+        def state_dict(self):
+            return super().state_dict() | {"began": self.began}
+
+    guarded(Model(), make_batches(3), saver := Timed())
+    assert Path(saver.best_model_path).exists()
+
+
+@pytest.mark.parametrize(("wrecks", "saved_at"), [([6], 5), ([], 9)], ids=["wrecked weights", "bad batches"])
+def test_an_exception_before_the_rollback_saves_no_wrecked_weights(wrecks, saved_at):
+    def interrupt(trainer):
+        raise KeyError
+
+    if not hasattr(ModelCheckpoint(), "save_on_exception"):
+        pytest.skip("this Lightning does not save on an exception")
+    saver = ModelCheckpoint("saved", save_last=True, every_n_train_steps=5, save_on_exception=True)
+    made = make_batches(12, {7: "forward", 8: "forward"})
+    with pytest.raises(KeyError):
+        guarded(Model(), made, Sabotage(wrecks, 1e30), at_batch(9, interrupt, "on_train_batch_start"), saver)
+    assert max(torch.load(path, weights_only=True)["global_step"] for path in Path("saved").iterdir()) == saved_at
+
+
+@pytest.mark.parametrize(("monitor", "best"), [("score", "step=5.ckpt"), ("step", "step=10.ckpt")])
+def test_weights_that_were_rolled_back_do_not_take_the_score_of_later_ones(monitor, best):
+    class Improves(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("score", float(batch_idx))
+            return self.loss(batch)
+
+    saver = ModelCheckpoint("saved", "{step}", monitor=monitor, mode="max", every_n_train_steps=5)
+    assert guarded(Improves(), make_batches(10), Sabotage([9]), saver).stats.rollbacks == 1
+    assert [path.name for path in Path("saved").iterdir()] == [Path(saver.best_model_path).name] == [best]

@@ -247,7 +247,7 @@ def test_a_checkpoint_that_is_left_out_costs_no_earlier_one(options, earlier):
         trainer.fit(model, loader(make_batches(4)))
     (files, state), (files_before, state_before) = on_disk(), before[-1]
     assert (files, bool(files)) == (files_before, bool(earlier))
-    assert state | {"current_score": None} == state_before | {"current_score": None}
+    assert state == state_before
 
 
 @pytest.mark.parametrize("action", ["rollback", "halt"])
