@@ -40,7 +40,8 @@ class WeightNorms:
 
     def accept(self, step: int, squares: list[float]) -> None:
         self.due_at = step + min(max(min(step, _USUAL_STEPS_BETWEEN), step // 100, 1), _MOST_STEPS_BETWEEN)
-        self._scans.append((step, squares))
+        if step >= _USUAL_STEPS_BETWEEN or not self._describe_growth(squares):  # Or a wreck would be forgotten at once.
+            self._scans.append((step, squares))
 
     def sudden_growth(self) -> str:
         """Describe it, if the weights have grown tenfold since one of the last two scans. All ranks call this."""
