@@ -3,18 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.diagnosis import empty_means
-from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode, Vote
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Vote
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.runtime import memory, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -23,26 +19,17 @@ from lightning_nanguard.runtime.state import named_modules
 
 _VECTOR_STD = 0.02
 
-
-class Comparison(NamedTuple):
-    """A batch's loss with the model's own weights, and with random ones. Inf stands for a failure."""
-
-    own: float
-    random: float
-    fails_in_few_rows: Callable[[], bool]
+Question = Callable[[float, float], bool]
+"""Gets a batch's loss with the model's own weights, and then with random ones. Inf stands for a failure."""
 
 
-Question = Callable[[Comparison], bool]
+def cures(own: float, random: float) -> bool:
+    return own == math.inf and random < math.inf
 
 
-def cures(batch: Comparison) -> bool:
-    """Trained weights may saturate on an outlier where random ones do not. Its neighbours then clear them."""
-    return batch.own == math.inf and batch.random < math.inf and not batch.fails_in_few_rows()
-
-
-def has_been_learned(batch: Comparison) -> bool:
-    """For one whose loss is a mean over nothing. If it had no labels, no weights would change that."""
-    return batch.own != batch.random and max(batch.own, batch.random) < math.inf
+def has_been_learned(own: float, random: float) -> bool:
+    """For a batch whose loss is a mean over nothing. If it had no labels, no weights would change that."""
+    return own != random and max(own, random) < math.inf
 
 
 def compare(
@@ -65,23 +52,13 @@ def compare(
         return None
     latest, change = usable[-count:], Variation(dtype=None if ranks.sharded else torch.float32)
 
-    def fails(micro_batch: MicroBatch, batch: Any) -> bool:
-        return replayer.run(micro_batch, ReplayMode(deadline), replace(change, batch=batch)).failure is not None
-
-    def fails_in_few_rows(micro_batch: MicroBatch, vote: Vote | None) -> bool:
-        rows = RowSearch(batch_with_rows(micro_batch), guesses=())
-        if vote is None:  # Ranks in lockstep have to make the same replays.
-            rows.run(partial(fails, micro_batch))
-        return rows.are_few
-
     def replay(vote: Vote | None) -> Answer[bool]:
         def losses() -> list[float]:
             return [empty_means.loss_without_them(replayer, each, deadline, vote, change) for each in latest]
 
         with _redrawn(held, _norm_scales(state.model), deadline):
             with_random = losses()
-        searches = [partial(fails_in_few_rows, each, vote) for each in latest]
-        return Answer(any(map(question, map(Comparison, losses(), with_random, searches))))
+        return Answer(any(map(question, losses(), with_random)))
 
     answers = [answer.value for answer in ask_every_rank(ranks, console, replay)]
     return any(answers) or (None if None in answers else False)

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.integration import patches
+from lightning_nanguard.integration import internals, patches
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.ranks import Ranks
 
@@ -25,12 +25,9 @@ _RECORDS = (
     "kth_value",
     "current_score",
     "last_model_path",
+    internals.LAST_SAVED,
 )
-"""What `ModelCheckpoint` changes ahead of a save. A subclass's `state_dict` may fail before its hooks have run."""
-
-
-class _Refused(BaseException):
-    """Ends a `ModelCheckpoint`'s hook. It is no `Exception`, so that a subclass's `except` clauses let it through."""
+"""What `ModelCheckpoint` changes around a save. A subclass's `state_dict` may fail before its hooks have run."""
 
 
 class LightningCheckpoints:
@@ -43,29 +40,23 @@ class LightningCheckpoints:
         self._resumable: deque[tuple[str, int]] = deque(maxlen=_PATHS_KEPT)
         """Each path, and how many steps had been applied when it was written."""
         self._savers: list[Any] = [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
-        self._is_in_saver = False
+        self._is_in_saver, self._until_saver_ends = False, ExitStack()
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
-        self._saved_callback_states = [(saver, _records(vars(saver))) for saver in self._savers]
+        self._saved_callback_states = [(saver, _records(saver)) for saver in self._savers]
 
     def guard_savers(self, stack: ExitStack) -> None:
-        """After a save, `ModelCheckpoint` removes the last file and links to the new one. A refusal must stop that."""
         for saver in self._savers:
             patches.guard_saver(stack, saver, self._saver_hook)
 
-    def _saver_hook(self, original: patches.Wrapper, *args: Any, **kwargs: Any) -> None:
+    def _saver_hook(self, original: patches.Wrapper, *args: Any, **kwargs: Any) -> Any:
         was_in_saver, self._is_in_saver = self._is_in_saver, True
         try:
-            with suppress(_Refused):
-                original(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             self._is_in_saver = was_in_saver
-
-    def leave_saver(self) -> None:
-        """Call this after `refuse`. It does not return if a `ModelCheckpoint` asked for the save."""
-        if self._is_in_saver:
-            raise _Refused
+            self._until_saver_ends.close()
 
     def trust_start(self) -> None:
         if self._trainer.ckpt_path is not None:
@@ -76,6 +67,8 @@ class LightningCheckpoints:
         if not weights_only:
             self._resumable.append((os.fspath(path), self._history.applied))
         self._save_callback_states()
+        if self._is_in_saver:  # It may go on to link to the file.
+            self._until_saver_ends.callback(self._save_callback_states)
 
     def last_resumable(self, wrecked: bool = False) -> str | None:
         """`wrecked` says that the weights fail though they are finite, as do those saved since the last update."""
@@ -93,19 +86,17 @@ class LightningCheckpoints:
                 patches.wrap_checkpoint_write(stack, self._trainer, patches.nothing)
                 save()
         self.forget_unwritten()
+        if self._is_in_saver:  # It goes on as if the file were there.
+            self._until_saver_ends.callback(self.forget_unwritten)
+            for saver in self._savers:
+                patches.keep_earlier_checkpoints(self._until_saver_ends, saver)
         self._console.warn(f"did not write {path}: {why}.")
 
     def forget_unwritten(self) -> None:
         """`ModelCheckpoint` names a file as its best before writing it. Make it forget one that never was."""
         for saver, state in self._saved_callback_states:
-            vars(saver).update(_records(state))
-
-    def would_outrank_one(self, path: str | os.PathLike[str]) -> bool:
-        """Whether a `ModelCheckpoint` is saving `path` under a logged score, to be ranked against its earlier files."""
-        return any(
-            saver.monitor in self._trainer.callback_metrics and path in saver.best_k_models and state["best_k_models"]
-            for saver, state in self._saved_callback_states
-        )
+            for name, value in state.items():
+                setattr(saver, name, copy.copy(value))
 
     def write_halt(self, path: str) -> str | None:
         """Write a checkpoint on all ranks together. Return its path or, if that fails, the last one written."""
@@ -138,5 +129,5 @@ class LightningCheckpoints:
         return self.last_resumable()
 
 
-def _records(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(value) for name, value in attributes.items() if name in _RECORDS}
+def _records(saver: object) -> dict[str, Any]:
+    return {name: copy.copy(getattr(saver, name)) for name in _RECORDS}

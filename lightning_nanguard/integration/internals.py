@@ -13,6 +13,10 @@ from lightning_nanguard.integration.attributes import restored
 
 CLIP_GRADIENTS = "_clip_gradients"
 """The precision plugin calls it after every `on_before_optimizer_step`, also under manual optimization."""
+LAST_SAVED = "_last_checkpoint_saved"
+"""The path that a `ModelCheckpoint` will link `last.ckpt` to."""
+AFTER_SAVING = ("_remove_checkpoint", "_link_checkpoint")
+"""What it does to other files once it has saved one."""
 
 
 # Lightning's loops

@@ -169,6 +169,11 @@ def wrap_checkpoint_write(stack: ExitStack, trainer: Trainer, write: Wrapper) ->
     stack.enter_context(Patch(trainer.strategy, "save_checkpoint", write))
 
 
+def keep_earlier_checkpoints(stack: ExitStack, saver: object) -> None:
+    for name in internals.AFTER_SAVING:
+        stack.enter_context(Patch(saver, name, nothing))
+
+
 def stop_saving_on_exception(stack: ExitStack, trainer: Trainer) -> None:
     for saver in trainer.checkpoint_callbacks:
         if getattr(saver, "save_on_exception", False):

@@ -123,15 +123,3 @@ def test_an_exception_before_the_rollback_saves_no_wrecked_weights(wrecks, saved
     with pytest.raises(KeyError):
         guarded(Model(), made, Sabotage(wrecks, 1e30), at_batch(9, interrupt, "on_train_batch_start"), saver)
     assert max(torch.load(path, weights_only=True)["global_step"] for path in Path("saved").iterdir()) == saved_at
-
-
-@pytest.mark.parametrize(("monitor", "best"), [("score", "step=5.ckpt"), ("step", "step=10.ckpt")])
-def test_weights_that_were_rolled_back_do_not_take_the_score_of_later_ones(monitor, best):
-    class Improves(Model):
-        def training_step(self, batch, batch_idx):
-            self.log("score", float(batch_idx))
-            return self.loss(batch)
-
-    saver = ModelCheckpoint("saved", "{step}", monitor=monitor, mode="max", every_n_train_steps=5)
-    assert guarded(Improves(), make_batches(10), Sabotage([9]), saver).stats.rollbacks == 1
-    assert [path.name for path in Path("saved").iterdir()] == [Path(saver.best_model_path).name] == [best]

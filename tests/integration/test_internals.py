@@ -6,7 +6,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-from lightning.pytorch.callbacks import LambdaCallback, StochasticWeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
@@ -110,6 +110,18 @@ def test_clipping_is_called_between_the_last_hook_and_the_update(kind, precision
     with Patch(trainer.precision_plugin, internals.CLIP_GRADIENTS, lambda *args, **kwargs: calls.append("clip")):
         trainer.fit(Noting(), loader(make_batches(1)))
     assert calls[:3] == ["hook", "clip", "update"]
+
+
+def test_what_model_checkpoint_does_after_a_save():
+    saver, calls = ModelCheckpoint("saved", every_n_train_steps=1, save_last="link"), set()
+    remove, link = (
+        Patch(saver, name, lambda original, *args: calls.add(original.__name__)) for name in internals.AFTER_SAVING
+    )
+    with remove, link:
+        fit(Model(), make_batches(2), saver)
+    assert calls == set(internals.AFTER_SAVING)
+    assert getattr(saver, internals.LAST_SAVED) == saver.best_model_path
+    assert sorted(path.name for path in Path("saved").iterdir()) == ["epoch=0-step=1.ckpt", "epoch=0-step=2.ckpt"]
 
 
 def test_the_names_of_a_logged_value():

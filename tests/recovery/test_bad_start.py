@@ -287,14 +287,41 @@ def test_new_weights_are_not_blamed_for_code_that_no_new_model_could_run(norm):
     assert Path(saver.best_model_path).exists()
 
 
-def test_a_step_that_passes_lifts_the_blame():
-    class Late(Model):
-        def loss(self, batch):
-            return super().loss(batch) + (self.net[-1].bias.log().sum() if self.global_step < 4 else 0)
+class Late(Model):
+    """Its first four steps fail, and would not with random weights."""
 
-    model = Late()
-    model.net[-1].bias.data.fill_(0)
-    guarded(model, make_batches(5), ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
+    def __init__(self):
+        super().__init__()
+        self.net[-1].bias.data.fill_(0)
+
+    def loss(self, batch):
+        return super().loss(batch) + (self.net[-1].bias.log().sum() if self.global_step < 4 else 0)
+
+
+def test_a_subclass_of_the_saver_runs_to_its_end_and_keeps_its_link():
+    class Brackets(ModelCheckpoint):
+        best_model_path = property(lambda self: self.best, lambda self, path: setattr(self, "best", path))
+
+        def _save_checkpoint(self, trainer, filepath):
+            calls.append("before")
+            super()._save_checkpoint(trainer, filepath)
+            calls.append("after")
+
+    saver, best, calls = Brackets("saved", "{step}", every_n_train_steps=2, save_last="link"), [], []
+    guarded(
+        Late(),
+        make_batches(6),
+        saver,
+        at_batch(4, lambda _: best.append(saver.best_model_path), "on_train_batch_start"),
+    )
+    assert (Path(best[0]).name, calls) == ("step=2.ckpt", ["before", "after"] * 3)
+    assert {path.name: path.resolve().name for path in Path("saved").iterdir()} == dict.fromkeys(
+        ["last.ckpt", "step=6.ckpt"], "step=6.ckpt"
+    )
+
+
+def test_a_step_that_passes_lifts_the_blame():
+    guarded(Late(), make_batches(5), ModelCheckpoint(filename="{step}", every_n_train_steps=1, save_top_k=-1))
     assert sorted(written()) == ["step=1.ckpt", "step=2.ckpt", "step=5.ckpt"]
 
 
@@ -310,16 +337,22 @@ class Confident(Model):
         return -(1 - self.net(batch[0]).sigmoid()).log().mean()
 
 
-@pytest.mark.parametrize(("rows", "steps"), [(1, 4), (6, 2)], ids=["a row in each", "two whole batches"])
-def test_trained_weights_are_not_blamed_for_outliers(rows, steps):
-    made, saver = make_batches(steps), ModelCheckpoint()
+def test_trained_weights_are_not_blamed_for_two_batches_of_outliers():
+    made, saver = make_batches(2), ModelCheckpoint()
     for x, *_ in made:
-        x[:rows] = 10
-    assert guarded(Confident(), made, saver).stats.skipped_steps == steps
+        x.fill_(10)
+    assert guarded(Confident(), made, saver).stats.skipped_steps == 2
     assert Path(saver.best_model_path).exists()
 
 
-def test_nor_for_a_term_that_has_no_mistakes_left():
+def test_they_are_if_they_saturate_on_a_row_of_every_batch():
+    made = make_batches(4)
+    for x, *_ in made:
+        x[0] = 10
+    assert (halted(Confident(), made, ModelCheckpoint()).checkpoint_path, written()) == (None, [])
+
+
+def test_a_term_that_has_no_mistakes_left_lays_no_blame():
     class Mines(Confident):
         def loss(self, batch):
             out = self.net(batch[0].abs() + 1)
@@ -403,6 +436,11 @@ def test_so_does_one_that_only_a_replay_shows(factor, first_batch, steps):
     shift = at_batch(0, lambda trainer: model.net[-1].bias.data.add_(2))
     guarded(model, made, shift, Sabotage([steps - 3]), guard={"snapshot_every_n_steps": 10})
     assert held_out_loss(model) == pytest.approx(held_out_loss(Model()), rel=1e-3)
+
+
+def test_a_wreck_in_the_first_updates_is_named_though_more_steps_pass():
+    guard = guarded(Scaled(1), make_batches(22, {20: "backward"}), Sabotage([0], 1e3), guard={"diagnose": False})
+    assert "their norm went from" in one_line(guard.incidents[0])
 
 
 def test_a_lucky_first_batch_sends_no_rollback_to_the_start():
