@@ -17,11 +17,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lightning_nanguard.core.health_tracker import HealthTracker
 from playwright.sync_api import sync_playwright
 
 from benchmarks import common
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.health_tracker import HealthTracker
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.integration.loggers import LightningLoggers

@@ -8,10 +8,10 @@ from torch.optim import Optimizer
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.core.health_tracker import HealthTracker
 from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.levels import Levels
 from lightning_nanguard.core.policy import Policy
-from lightning_nanguard.core.trouble import NonFiniteState, Reading, Verdict
+from lightning_nanguard.core.trouble import NonFiniteState, Plan, Reading, Verdict
 from lightning_nanguard.measure.buffers import BufferCheck
 from lightning_nanguard.measure.meter import Meter, as_scalar
 from lightning_nanguard.measure.state_check import StateCheck
@@ -45,9 +45,10 @@ class StepMonitor:
         self.meter = Meter(loop.state, loop.ranks, loop.console, buffers)
         self.notices = Notices(history, loop.console)
         self._scalars = Scalars(loop.loggers, history, scale, gradients)
-        self._last: Reading | None = None
+        self._last: tuple[Reading, Verdict] | None = None
+        self._interventions: object = (history.rollbacks, history.retried_steps, None)
         self._logged_weights: object = None
-        self._tracker = HealthTracker(history.health)
+        self._levels = Levels()  # A guard has its own.
         self._error: BaseException | None = None
 
         self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
@@ -69,19 +70,19 @@ class StepMonitor:
     def before_backward(self, loss: Tensor) -> None:
         self.step.losses.append((self._loop.total_batch_idx, as_scalar(loss)))
 
-    def after_backward(self) -> None:
-        if not self._loop.automatic:  # The step may clip before it calls the optimizer, and that can hide an Inf.
-            self.step.early_scans = self.meter.scan_early()
-
-    def judge(self, optimizer: Optimizer) -> Reading:
+    def read(self, optimizer: Optimizer) -> Reading:
         """Measure the update that `optimizer` is about to make. The caller adds the reading to the step."""
-        step = self.step
+        step, loop = self.step, self._loop
         losses, step.losses, step.phase = step.losses, [], Phase.JUDGED
-        return self.meter.read(self._loop.step_number, losses, optimizer, step.early_scans.pop(id(optimizer), None))
+        # The loop has divided each loss by the full count, even in an epoch's last step, which may have fewer.
+        weight = (
+            loop.accumulate_grad_batches / len(losses) if loop.automatic and 0 < len(losses) < MAX_MICRO_BATCHES else 1
+        )
+        return self.meter.read(loop.step_number, losses, optimizer, step.error is not None, weight)
 
-    def peek(self) -> Reading:
-        """Measure the losses and buffers so far, without waiting for an optimizer."""
-        return self.meter.read(self._loop.step_number, self.step.losses, None, None)
+    def peek(self, optimizer: Optimizer | None = None) -> Reading:
+        """Measure the losses and buffers so far, and any gradients, without taking that for the step's reading."""
+        return self.meter.read(self._loop.step_number, self.step.losses, optimizer, self.step.error is not None)
 
     def end_batch(self) -> bool:
         """Return whether the step ends with this batch."""
@@ -99,18 +100,25 @@ class StepMonitor:
 
     # Count
 
-    def count(self, reading: Reading, skipped: bool) -> None:
-        self.step_number = self._loop.step_number
-        self._history.count(reading.verdict, skipped)
-        is_spike = self._tracker.add(self.step_number, reading.verdict, skipped, reading.loss)
+    def count(self, reading: Reading, plan: Plan) -> None:
+        self.step_number, skipped = self._loop.step_number, plan.undo or reading.skipped_by_scaler
+        self._history.count(plan.verdict, skipped)
+        self._history.health.note_step(self.step_number, plan.verdict, skipped)
         if self._state_check is not None:
-            self._watch_without_guard(reading, is_spike)
+            self._watch_without_guard(reading)
         if self._explains_overflows:
-            self.notices.follow_overflows(self.step_number, reading)
+            self.notices.follow_overflows(self.step_number, reading, plan.verdict)
 
-    def _watch_without_guard(self, reading: Reading, is_spike: bool) -> None:
-        if is_spike and self.timeline:
-            self.timeline.mark(self.step_number, events.SPIKE)
+    def note_levels(self) -> None:
+        """With several optimizers, a loss that rises says nothing."""
+        levels, health = self._policy.levels if self._policy else self._levels, self._history.health
+        if (levels.lost_for or health.high_loss) and len(self._loop.state.optimizers) == 1:
+            if health.high_loss is None and self.timeline and self._policy is None:
+                self.timeline.mark(self.step_number, events.SPIKE)
+            health.note_levels(levels)
+
+    def _watch_without_guard(self, reading: Reading) -> None:
+        self._levels.add_loss(self.step_number, reading.loss)
         if reading.weight_squares is not None:
             squares = zip(self.meter.weights, reading.weight_squares, strict=False)
             self._history.health.note_state(self.step_number, tuple(name for name, s in squares if math.isnan(s)))
@@ -134,22 +142,24 @@ class StepMonitor:
 
     # Log
 
-    def log(self, reading: Reading) -> None:
+    def log(self, reading: Reading, plan: Plan) -> None:
         """Log the step that was just counted."""
+        self.note_levels()
         try:
-            self._log(reading)
+            self._log(reading, plan.verdict)
         except Exception as error:
             self._loop.console.failed("log a step", error)
 
-    def _log(self, reading: Reading) -> None:
-        number, last, self._last = self.step_number, self._last, reading
+    def _log(self, reading: Reading, verdict: Verdict) -> None:
+        number, self._last = self.step_number, (reading, verdict)
         self._follow_parameters()
         every = self._loop.log_every_n_steps
-        unusual = reading.verdict > Verdict.HEALTHY or reading.scale != (last and last.scale)
+        interventions = (self._history.rollbacks, self._history.retried_steps, reading.scale)
+        unusual, self._interventions = verdict > Verdict.HEALTHY or interventions != self._interventions, interventions
         if every and (unusual or (number + 1) % every == 0):
             self.write_scalars()
         if self.timeline:
-            self.timeline.add(number, reading)
+            self.timeline.add(number, reading, verdict)
             if self.timeline.is_due(number):
                 self.flush()
 
@@ -165,11 +175,10 @@ class StepMonitor:
 
     def write_scalars(self) -> None:
         if self._loop.loggers and self._last is not None:
-            self._scalars.write(self.step_number, self._last, self._policy.lr_factor if self._policy else None)
+            self._scalars.write(self.step_number, *self._last, self._policy.lr_factor if self._policy else None)
 
     def flush(self, status: str = "running") -> None:
         if status != "running":
-            self._tracker.finish()
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
             error = self._error

@@ -12,6 +12,7 @@ from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.records import Incident, Stage, Stats
+from lightning_nanguard.core.samples import BadSamples
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.evaluation import GuardedEvaluation
@@ -19,33 +20,32 @@ from lightning_nanguard.integration.loaders import LoaderTracker
 
 
 class NanGuardCallback(StepCallback):
-    """Skips steps whose loss or gradients are not finite, rolls back or halts if that persists, and names the cause.
+    """Skips bad steps, rolls back a run that has lost what it had learned, and names the cause.
 
-    A *fault* is a step with a non-finite loss, gradient or buffer, or one that a non-finite value made raise. The AMP
-    scaler's routine overflows are not faults: they are counted and otherwise left alone. In validation, testing and
-    prediction the guard only reports. It also logs all that :class:`LossScaleMonitor` and :class:`GradientMonitor` do.
+    A *fault* is a step with a non-finite gradient or buffer, an outsized gradient, or an exception that a non-finite
+    value caused. The AMP scaler's overflows are left to it. ``docs/guard.md`` has the two tables by which the guard
+    decides. It also logs all that :class:`LossScaleMonitor` and :class:`GradientMonitor` do.
 
     Args:
-        action: What to do about persistent faults. ``"halt"`` keeps no snapshots. ``"warn"`` reports, and never
-            skips or intervenes.
-        patience: This many faults in a row are persistent.
-        max_fault_rate: So are more than ``max_fault_rate * fault_window`` faults in the last ``fault_window`` steps.
-        fault_window: See ``max_fault_rate``.
-        min_loss_scale: A loss scale that sinks to this is persistent too. The scale is clamped to this minimum.
+        action: ``"halt"`` halts in place of a rollback, and at ``patience``. ``"warn"`` only reports.
+        patience: After this many faults in a row, ask whether the weights are to blame.
+        max_fault_rate: Halt once over this share of the last ``fault_window`` steps was skipped or replaced.
+        fault_window: See ``max_fault_rate``. In a younger run it is the steps so far, and 100 at least.
+        min_loss_scale: The loss scale is clamped to this minimum, at which an overflow is a fault.
         max_rollbacks: After this many rollbacks, halt.
-        rollback_lr_factor: Multiplies the learning rate at each rollback from the second on.
-        rollback_reset_steps: This many applied steps after a rollback lift the cut and reset the count of rollbacks.
-        rollback_on_spike: Treat a finite spike of the loss or gradient norm by orders of magnitude as persistent.
-            Otherwise it only warns.
+        rollback_lr_factor: A rollback multiplies the learning rate by this, unless the trouble was a one-off.
+        rollback_reset_steps: This many applied steps without a rollback double a cut rate, and reset the count.
+        rollback_on_spike: ``None`` skips outsized gradients, and rolls back once the loss has looked lost for 75
+            steps. ``True`` does not wait that long, and ``False`` only warns of both.
         snapshot_every_n_steps: How many applied steps lie between snapshots.
         max_snapshot_gb: Host memory for snapshots, per process. By default a quarter of what is available, shared by
-            the node's ranks.
-        hold_scheduler_on_overflow: Hold step schedulers on routine overflows as well as on faults.
+            the node's ranks. 0 keeps none.
+        hold_scheduler_on_overflow: Hold step schedulers on overflows as well as on faults.
         catch_errors: Treat an exception as a fault if a replay ties it to a non-finite value. ``False`` raises it,
             with the report as a note.
-        on_bad_samples: ``"replace"`` puts good samples in place of the guilty ones and takes the step after all. In
-            later epochs they are swapped out before they are fetched. It halts if more than ``max_fault_rate`` of the
-            samples in ``fault_window`` steps are replaced.
+        on_bad_samples: ``"replace"`` puts good samples in place of the guilty ones and takes the step after all.
+            ``"auto"`` does so from the fifth such step in 100 on. ``"skip_step"`` never does, and leaves validation
+            as it is.
         diagnose: Replay a faulty step to find its cause. ``False`` never replays your code.
         diagnosis_timeout: Seconds for one diagnosis, checked between ops.
         save_reproductions: How many incidents also save their batch, RNG state and weights for :func:`replay`.
@@ -69,17 +69,17 @@ class NanGuardCallback(StepCallback):
         action: Literal["rollback", "halt", "warn"] = "rollback",
         patience: int = 10,
         max_fault_rate: float = 0.5,
-        fault_window: int = 100,
+        fault_window: int = 1000,
         min_loss_scale: float = 1e-4,
         max_rollbacks: int = 3,
-        rollback_lr_factor: float = 0.5,
+        rollback_lr_factor: float = 0.1,
         rollback_reset_steps: int = 1000,
-        rollback_on_spike: bool = False,
+        rollback_on_spike: bool | None = None,
         snapshot_every_n_steps: int = 100,
         max_snapshot_gb: float | None = None,
         hold_scheduler_on_overflow: bool = False,
         catch_errors: bool = True,
-        on_bad_samples: Literal["skip_step", "replace"] = "skip_step",
+        on_bad_samples: Literal["auto", "skip_step", "replace"] = "auto",
         diagnose: bool = True,
         diagnosis_timeout: float = 60,
         save_reproductions: int = 1,
@@ -124,7 +124,7 @@ class NanGuardCallback(StepCallback):
         self._follow_loaders(trainer, stage)
         if stage == "fit" and (internals.detects_anomalies(trainer) or torch.is_anomaly_enabled()):
             Console(trainer.is_global_zero).warn(
-                "`detect_anomaly=True` raises at the first NaN in backward, even at a routine fp16 overflow, before"
+                "`detect_anomaly=True` raises at the first NaN in backward, even at an fp16 overflow, before"
                 " the guard can skip or diagnose the step. Turn it off to let the guard work."
             )
 
@@ -132,12 +132,13 @@ class NanGuardCallback(StepCallback):
         self._release_loaders()
         config = self._config
         if config.diagnose and not runs_on_xla(trainer) and self is _guards(trainer)[0]:
-            self._loaders = LoaderTracker(
-                trainer, (lambda: self._history.bad_samples) if config.replaces_samples else None
-            )
-        if stage == "fit" and config.on_bad_samples == "replace" and not config.replaces_samples:
+            self._loaders = LoaderTracker(trainer, config, self._samples_to_avoid)
+        if stage == "fit" and config.on_bad_samples == "replace" and not config.may_replace_samples:
             why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no guilty sample"
             Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
+
+    def _samples_to_avoid(self) -> BadSamples | None:
+        return self._history.bad_samples if self._policy.replaces_samples else None
 
     def _release_loaders(self) -> None:
         if self._loaders is not None:
@@ -150,8 +151,7 @@ class NanGuardCallback(StepCallback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._config = config.Config.model_validate(state["_config"])
-        self._policy = Policy(self._config)
-        self._policy.load_state_dict(state["_policy"])
+        self._policy = Policy(self._config, state["_policy"])
 
     @override
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
@@ -242,7 +242,7 @@ class NanGuardCallback(StepCallback):
     @override
     def _load(self, state_dict: dict[str, Any]) -> None:
         super()._load(state_dict)
-        self._policy.load_state_dict(state_dict.get("policy", {}))
+        self._policy = Policy(self._config, state_dict.get("policy"))
 
     @override
     def _reset(self) -> None:

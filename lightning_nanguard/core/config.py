@@ -44,25 +44,33 @@ class Config(BaseModel):
     action: Annotated[Literal["rollback", "halt", "warn"], BeforeValidator(_lower_case)] = "rollback"
     patience: _Int = Field(10, ge=1)
     max_fault_rate: _Float = Field(0.5, ge=0, le=1)
-    fault_window: _Int = Field(100, ge=1)
+    fault_window: _Int = Field(1000, ge=1)
     min_loss_scale: _Float = Field(1e-4, ge=1e-30, le=1e30)  # Near 2**-128 the scaler itself corrupts weights.
     max_rollbacks: _Int = Field(3, ge=0)
-    rollback_lr_factor: _Float = Field(0.5, gt=0, le=1)
+    rollback_lr_factor: _Float = Field(0.1, gt=0, le=1)
     rollback_reset_steps: _Int = Field(1000, ge=1)
-    rollback_on_spike: bool = False
+    rollback_on_spike: bool | None = None
     snapshot_every_n_steps: _Int = Field(100, ge=1)
     max_snapshot_gb: Annotated[_Float, Field(ge=0)] | None = None
     hold_scheduler_on_overflow: bool = False
     catch_errors: bool = True
-    on_bad_samples: Annotated[Literal["skip_step", "replace"], BeforeValidator(_lower_case)] = "skip_step"
+    on_bad_samples: Annotated[Literal["auto", "skip_step", "replace"], BeforeValidator(_lower_case)] = "auto"
     diagnose: bool = True
     diagnosis_timeout: _Float = Field(60, gt=0)
     save_reproductions: _Int = Field(1, ge=0)
     dirpath: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
 
     @property
-    def replaces_samples(self) -> bool:
-        return self.on_bad_samples == "replace" and self.diagnose and self.action != "warn"
+    def intervenes(self) -> bool:
+        return self.action != "warn"
+
+    @property
+    def acts_on_spikes(self) -> bool:
+        return self.intervenes and self.rollback_on_spike is not False
+
+    @property
+    def may_replace_samples(self) -> bool:
+        return self.on_bad_samples != "skip_step" and self.diagnose and self.intervenes
 
     @property
     def folder(self) -> str | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.core.levels import LOSS_WINDOW, Levels
+from lightning_nanguard.core.trouble import Verdict
 
 WINDOW = 100
 _QUIET_STEPS = 5
@@ -38,9 +40,9 @@ class Health:
     recent_overflows: list[int] = field(default_factory=list)
     faults_in_a_row: int = 0
     skips_in_a_row: int = 0
-    first_loss: float = 0.0
+    harmless_in_a_row: int = 0
     high_loss: tuple[int, float, float] | None = None
-    """While the loss stays high after a spike: since which step, over what limit, and its latest such value."""
+    """While the loss looks lost: since which step, its best level, and its present one."""
     nonfinite_state: tuple[int, str] | None = None
     """Since which step, and what."""
 
@@ -48,6 +50,26 @@ class Health:
     def kind_of_faults(self) -> str:
         """Names those that are not harmless."""
         return "faults that were skipped" if self.harmless else "faults"
+
+    def note_step(self, step: int, verdict: Verdict, skipped: bool) -> None:
+        self.last_step = step
+        if verdict is Verdict.IDLE:
+            return
+        self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
+        self.faults_in_a_row = self.faults_in_a_row + 1 if verdict is Verdict.FAULT else 0
+        self.harmless_in_a_row = self.harmless_in_a_row + 1 if verdict is Verdict.HARMLESS else 0
+        if verdict is Verdict.FAULT:
+            self.note_trouble(step)
+            self.recent_faults = _with(self.recent_faults, step)
+        elif verdict is Verdict.OVERFLOW:
+            self.recent_overflows = _with(self.recent_overflows, step)
+        elif verdict is Verdict.HARMLESS:
+            self.harmless += 1
+            self.note_first_trouble(step)
+
+    def note_levels(self, levels: Levels) -> None:
+        since = self.high_loss[0] if self.high_loss else max(0, self.last_step - LOSS_WINDOW // 2)
+        self.high_loss = (since, levels.best, levels.level) if levels.lost_for else None
 
     def note_first_trouble(self, step: int, cause: str = "") -> None:
         self.first_trouble = step if self.first_trouble is None else min(step, self.first_trouble)
@@ -75,6 +97,10 @@ class Health:
         self.note_trouble(step)
         self.last_restore = step
         self.last_spike = self.high_loss = self.nonfinite_state = None
+
+
+def _with(steps: list[int], step: int) -> list[int]:
+    return [*(earlier for earlier in steps if step - WINDOW < earlier < step), step]
 
 
 @dataclass(frozen=True)
@@ -120,8 +146,10 @@ def _ongoing(health: Health, totals: Mapping[str, int], status: str) -> Assessme
             return Assessment("fair", "No step was applied yet")
         return Assessment("bad", "No step was applied", "the model has learned nothing", 0, is_lost=True)
     if health.high_loss:
-        since, _, value = health.high_loss
-        return _trouble(since, f"the loss rose by orders of magnitude, and is still at {wording.number(value)}")
+        best, level = map(wording.number, health.high_loss[1:])
+        return _trouble(health.high_loss[0], f"the loss has risen from {best} to {level}")
+    if (streak := health.harmless_in_a_row) >= min(max(steps - totals["skipped_steps"], _FAULTS_IN_A_ROW), WINDOW):
+        return _trouble(last - streak + 1, f"the last {streak:,} losses were not finite")
     if (streak := health.faults_in_a_row) >= _FAULTS_IN_A_ROW:
         return _trouble(last - streak + 1, f"the last {streak:,} steps were faults")
     if (streak := health.skips_in_a_row) >= _SKIPS_IN_A_ROW:
@@ -164,5 +192,9 @@ def _past(health: Health, totals: Mapping[str, int]) -> Assessment:
 
 def further_counts(totals: Mapping[str, int]) -> list[str]:
     """The totals that are worth a mention only if they are not 0."""
-    nouns = {"evaluation_faults": "evaluation fault", "replaced_samples": "replaced sample"}
+    nouns = {
+        "evaluation_faults": "evaluation fault",
+        "replaced_samples": "replaced sample",
+        "left_out_samples": "left-out validation sample",
+    }
     return [wording.count(totals[key], noun) for key, noun in nouns.items() if totals.get(key)]

@@ -23,9 +23,10 @@ class RunHistory:
     samples: int = 0
     """How many were drawn for training, as far as the loaders show it."""
     replaced_samples: int = 0
+    left_out_samples: int = 0
+    """Of validation, counted at each pass."""
     retried_steps: int = 0
-    is_replacing: bool = False
-    """Whether the present fit has `on_bad_samples="replace"`."""
+    rolled_back_steps: int = 0
     bad_samples: BadSamples = field(default_factory=BadSamples)
     min_lr_factor: float = 1.0
     """The deepest cut of the learning rate."""

@@ -27,6 +27,8 @@ class Stats:
     rollbacks: int = 0
     evaluation_faults: int = 0
     replaced_samples: int = 0
+    left_out_samples: int = 0
+    rolled_back_steps: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +106,8 @@ class Diagnosis:
     """Those of them that have an index or ids."""
     is_repaired: bool = False
     """Whether every micro-batch that holds one has a stand-in, on every rank."""
+    left_out: int = 0
+    """How many samples were left out of validation for it."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,9 @@ class Outcome:
     """Whether it is more than the usual skip."""
     worth_saving: bool = True
     """Whether the model now holds a state from which training could go on."""
+    weights_are_lost: bool = False
+    topic: str = ""
+    """What is notable is told once for each incident and topic. By default that is the action."""
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.health import LEVELS, Assessment, Health, assess, further_counts
-from lightning_nanguard.core.health_tracker import HealthTracker
+from lightning_nanguard.core.levels import Levels
 from lightning_nanguard.core.trouble import Verdict
 from lightning_nanguard.dashboard.history import History
 
@@ -34,14 +34,17 @@ def rebuilt(history: History) -> list[Summary]:
         return []
     health, marks = Health(), np.zeros(history.last - history.first + 1, np.int64)
     np.bitwise_or.at(marks, history.marks[:, 0] - history.first, history.marks[:, 1])
-    tracker, losses = HealthTracker(health), history.loss_and_scale[:, 0].tolist()
+    levels, losses = Levels(), history.loss_and_scale[:, 0].tolist()
     for step, loss, bits in zip(history.steps.tolist(), losses, marks[history.steps - history.first], strict=True):
         verdict = Verdict.FAULT if bits & events.FAULT else Verdict.OVERFLOW if bits & events.OVERFLOW else None
-        tracker.add(step, verdict or Verdict.HEALTHY, verdict is not None, loss)
+        health.note_step(step, verdict or Verdict.HEALTHY, verdict is not None)
+        levels.add_loss(step, loss)
+        health.note_levels(levels)
         if bits & events.SPIKE:
             health.note_spike(step)
         if bits & (events.ROLLBACK | events.HALT):
             health.note_restore(step)
+            levels = Levels()
     for incident in history.incidents:
         health.note_first_trouble(incident["step"], incident["title"])
     return [history.latest | {"health": health, "error": "", "trained": True, "longest_gap": _ASSUMED_GAP_SECONDS}]
@@ -62,7 +65,7 @@ def _counts(totals: Mapping[str, int]) -> str:
         wording.count(totals["steps"], "step"),
         f"{totals['skipped_steps']:,} skipped",
         wording.count(totals["faults"], "fault"),
-        wording.count(totals["overflows"], "routine overflow"),
+        wording.count(totals["overflows"], "overflow"),
         wording.count(totals["rollbacks"], "rollback"),
     ]
     return ", ".join([*counts, *further_counts(totals)]) if totals["steps"] else ""

@@ -15,7 +15,7 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, Rep
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
 from lightning_nanguard.diagnosis.samples.guilt import Fault
-from lightning_nanguard.diagnosis.trace.errors import tie
+from lightning_nanguard.diagnosis.trace.errors import Tie, tie
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
@@ -45,22 +45,29 @@ class EvaluationDiagnoser:
             self._repeats.note(symptom, cause)
         return cause
 
-    def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
+    def add_samples(
+        self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch, repairs: bool
+    ) -> Diagnosis:
+        """With `repairs`, `micro_batch` gets a `stand_in` without the guilty samples, if a replay of that passes."""
         usual = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.
         fault = Fault(replayer=self._replayer, deadline=self._deadline(), usual=usual, fields=fields)
         with self._loop.signals.held():
-            diagnosis = self._samples.find(diagnosis, fault, [micro_batch])
+            diagnosis = self._samples.find(diagnosis, fault, [micro_batch], repairs=repairs)
+            smaller, micro_batch.stand_in = micro_batch.stand_in, None
+            with suppress(Exception, Interruption):
+                if smaller and self._replayer.run(smaller, ReplayMode(fault.deadline), usual).failure is None:
+                    micro_batch.stand_in = smaller
             if self._replayer.last_was_altered:  # So that a file that the step overwrites ends with its real results.
                 with suppress(Exception, Interruption):
                     self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
         return diagnosis
 
-    def explain_error(self, error: Exception, micro_batch: MicroBatch) -> Cause | None:
+    def explain_error(self, error: Exception, micro_batch: MicroBatch) -> tuple[Cause, Tie] | None:
         """`None` unless a non-finite value caused it."""
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
-                if tie(self._replayer, micro_batch, error, self._deadline()) is not None:
-                    return self._replay("a non-finite value made the step raise", (), micro_batch)
+                if (tied := tie(self._replayer, micro_batch, error, self._deadline())) is not None:
+                    return self._replay("a non-finite value made the step raise", (), micro_batch), tied
         return None
 
     def _replay(self, what: str, fields: Sequence[str], micro_batch: MicroBatch) -> Cause:

@@ -50,7 +50,10 @@ class _InputReader(ReplayMode):
 
 
 class Investigation:
-    """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts."""
+    """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts.
+
+    With weights that are lost, an overflow is only where a divergence shows. Its cause then has that phase.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,9 @@ class Investigation:
         rank: int,
         vote: Vote | None = None,
         repairer: Repairer | None = None,
+        weights_are_lost: bool = False,
     ) -> None:
+        self._weights_are_lost = weights_are_lost
         self._replayer, self._micro_batch, self._deadline = replayer, micro_batch, deadline
         self._rank, self._vote, self._repairer = rank, vote, repairer
         self._usual = Variation()
@@ -73,6 +78,8 @@ class Investigation:
         found = self._find_origin() if self._vote is None else self._find_origin_together()
         if found is None:
             return Answer()
+        if self._weights_are_lost and found[1].origin.may_be_overflow and not self._is_cured_by_float32():
+            return Answer(replace(findings.traced(*found, "", self._rank), phase="divergence"))
         may_experiment = self._vote is None and self._replayer.may_experiment
         experiment = may_experiment and not is_known(findings.traced(*found, "", self._rank))
         rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
@@ -86,6 +93,13 @@ class Investigation:
     def _fails(self, **change: Any) -> bool:
         variation = replace(self._usual, **change)
         return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation).failure is not None
+
+    def _is_cured_by_float32(self) -> bool:
+        return self._vote is None and self._is_half() and not self._fails(dtype=torch.float32)
+
+    def _is_half(self) -> bool:
+        weights = (weight.dtype for weight in self._replayer.model.parameters())
+        return (self._replayer.runner.autocast_dtype or next(weights, None)) in (torch.float16, torch.bfloat16)
 
     def _find_origin(self) -> tuple[Failure, Taint] | None:
         try:
@@ -138,7 +152,6 @@ class Investigation:
             return cause
         cause = with_facts(cause, ("Weights", growth))
         if growth and not rows.are_few:
-            cause = findings.blame_update(cause)
             return self._repair(cause, "weights") if experiment else cause
         if not experiment:
             return cause
@@ -161,8 +174,7 @@ class Investigation:
 
     def _try_precisions(self, cause: Cause, overflowed: bool, facts: findings.Facts) -> Cause:
         replayer = self._replayer
-        half = replayer.runner.autocast_dtype or next((weight.dtype for weight in replayer.model.parameters()), None)
-        if half not in (torch.float16, torch.bfloat16):
+        if not self._is_half():
             return cause
 
         def trace(modules: tuple[str, ...], seed: int | None) -> tuple[Failure | None, Tracer]:

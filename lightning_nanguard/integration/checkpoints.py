@@ -5,9 +5,11 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
@@ -33,14 +35,17 @@ _RECORDS = (
 class LightningCheckpoints:
     """Knows the checkpoints that could be resumed, and the state of the checkpoint callbacks at the last write."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, console: Console, history: RunHistory) -> None:
-        self._trainer, self._ranks, self._console = trainer, ranks, console
+    def __init__(self, trainer: Trainer, ranks: Ranks, console: Console, history: RunHistory, own: str | None) -> None:
+        """`own` is the folder that the user has given the guard, if any."""
+        self._trainer, self._ranks, self._console, self._own_folder = trainer, ranks, console, own
         self._save = trainer.save_checkpoint
         self._history = history
         self._resumable: deque[tuple[str, int]] = deque(maxlen=_PATHS_KEPT)
         """Each path, and how many steps had been applied when it was written."""
         self._savers: list[Any] = [saver for saver in trainer.checkpoint_callbacks if is_a(saver, "ModelCheckpoint")]
-        self._is_in_saver, self._until_saver_ends = False, ExitStack()
+        self._saver: Any = None
+        """The one whose hook is running."""
+        self._until_saver_ends = ExitStack()
         self._save_callback_states()
 
     def _save_callback_states(self) -> None:
@@ -48,15 +53,23 @@ class LightningCheckpoints:
 
     def guard_savers(self, stack: ExitStack) -> None:
         for saver in self._savers:
-            patches.guard_saver(stack, saver, self._saver_hook)
+            patches.guard_saver(stack, saver, partial(self._saver_hook, saver))
 
-    def _saver_hook(self, original: patches.Wrapper, *args: Any, **kwargs: Any) -> Any:
-        was_in_saver, self._is_in_saver = self._is_in_saver, True
+    def _saver_hook(self, saver: Any, original: patches.Wrapper, *args: Any, **kwargs: Any) -> Any:
+        outer, self._saver = self._saver, saver
         try:
             return original(*args, **kwargs)
         finally:
-            self._is_in_saver = was_in_saver
+            self._saver = outer
             self._until_saver_ends.close()
+
+    @property
+    def would_oust_the_best(self) -> bool:
+        """Whether the save that is under way is for a score, and takes the place of an earlier file."""
+        before = next((state for saver, state in self._saved_callback_states if saver is self._saver), None)
+        if before is None or self._saver.monitor is None or not before["best_model_path"]:
+            return False
+        return bool(before["best_k_models"].keys() != self._saver.best_k_models.keys())
 
     def trust_start(self) -> None:
         if self._trainer.ckpt_path is not None:
@@ -67,7 +80,7 @@ class LightningCheckpoints:
         if not weights_only:
             self._resumable.append((os.fspath(path), self._history.applied))
         self._save_callback_states()
-        if self._is_in_saver:  # It may go on to link to the file.
+        if self._saver is not None:  # It may go on to link to the file.
             self._until_saver_ends.callback(self._save_callback_states)
 
     def last_resumable(self, wrecked: bool = False) -> str | None:
@@ -86,7 +99,7 @@ class LightningCheckpoints:
                 patches.wrap_checkpoint_write(stack, self._trainer, patches.nothing)
                 save()
         self.forget_unwritten()
-        if self._is_in_saver:  # It goes on as if the file were there.
+        if self._saver is not None:  # It goes on as if the file were there.
             self._until_saver_ends.callback(self.forget_unwritten)
             for saver in self._savers:
                 patches.keep_earlier_checkpoints(self._until_saver_ends, saver)
@@ -98,9 +111,18 @@ class LightningCheckpoints:
             for name, value in state.items():
                 setattr(saver, name, copy.copy(value))
 
-    def write_halt(self, path: str) -> str | None:
-        """Write a checkpoint on all ranks together. Return its path or, if that fails, the last one written."""
-        strategy = self._trainer.strategy
+    @property
+    def folder(self) -> str | None:
+        """Where weights may be written: where the Trainer's checkpoints go, or else in the guard's own folder."""
+        return next((os.fspath(saver.dirpath) for saver in self._savers if saver.dirpath), self._own_folder)
+
+    def write_halt(self, name: str) -> str | None:
+        """Write a checkpoint on all ranks together. Return its path or, if there is none, the last one written."""
+        if (folder := self.folder) is None:
+            return self.last_resumable()
+        saver, strategy = self._savers[0] if self._savers else ModelCheckpoint, self._trainer.strategy
+        # `ckpt_path="last"` takes the newest file whose name begins and ends so.
+        path = files.join(folder, f"{saver.CHECKPOINT_NAME_LAST}-halt-{name}{saver.FILE_EXTENSION}")
         # Another plugin may write elsewhere or later, and then there would be nothing to rename.
         renames = type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
         target = files.partial_name(path) if renames else path

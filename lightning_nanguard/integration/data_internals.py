@@ -60,5 +60,6 @@ def at_earlier_batch(trainer: Trainer, micro_batch: MicroBatch) -> Iterator[None
 
 def set_logged_batch(trainer: Trainer, batch: Any) -> None:
     """The batch by whose size `self.log` weighs a value."""
-    results = trainer.fit_loop.epoch_loop._results
+    results = trainer._results
+    assert results is not None
     results.batch, results.batch_size = batch, None

@@ -52,8 +52,8 @@ class Errors:
         guard = self._guard
         if is_replaying() or not guard.step.in_batch or is_control_flow(error) or (tie := guard.tie(error)) is None:
             return None
-        if not guard.policy.catches_errors:
-            why = "`catch_errors` is off" if guard.policy.protects_checkpoints else '`action` is "warn"'
+        if not (guard.config.intervenes and guard.config.catch_errors):
+            why = "`catch_errors` is off" if guard.config.intervenes else '`action` is "warn"'
         elif not self._is_alone and (in_backward or tie.has_communicated or guard.step.micro_batches[-1].iterated):
             why = "the ranks have gone too far into the step to skip it together"
         else:
@@ -66,7 +66,7 @@ class Errors:
     @torch.compiler.disable
     def _stand_in(self, tie: Tie) -> Any:
         """An output of the usual form for the hooks that follow. It is all NaN, and its gradients are 0."""
-        output = containers.map_tensors(tie.output, _unknown)
+        output = containers.map_tensors(tie.output, unknown)
         if not self._module.automatic_optimization:
             internals.untoggle(self._module)
             if self._state.scaler is not None:
@@ -86,5 +86,5 @@ class Errors:
             return original(fresh, *arguments[1:])
 
 
-def _unknown(tensor: Tensor) -> Tensor:
+def unknown(tensor: Tensor) -> Tensor:
     return torch.full_like(tensor, math.nan) if tensors.is_plain(tensor) else tensor.detach()

@@ -11,19 +11,25 @@ from torch import Tensor
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Incident, Stage
+from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
 from lightning_nanguard.handlers.evaluation import EvaluationGuard, Reports
-from lightning_nanguard.integration import patches
+from lightning_nanguard.handlers.leaving_out import LeavingOut
+from lightning_nanguard.integration import data_internals, patches
 from lightning_nanguard.integration.adapters import GuardedFit
-from lightning_nanguard.integration.errors import is_control_flow
+from lightning_nanguard.integration.errors import is_control_flow, unknown
 from lightning_nanguard.integration.loaders import LoaderTracker, source_of
+from lightning_nanguard.integration.logged_values import LightningLoggedValues
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patches import Wrapper, around_compiled_code
 from lightning_nanguard.integration.runner import STEP_METHODS, LightningEvaluationRunner
-from lightning_nanguard.runtime import results
+from lightning_nanguard.runtime import containers, results, tensors
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.step_state import StepState
 
 
 class GuardedEvaluation:
-    """Of the sanity check it reports only exceptions, since validation will meet the same batches again."""
+    """Of the sanity check it reports only an exception that ends the fit. Validation will meet the same batches."""
 
     def __init__(
         self,
@@ -40,40 +46,72 @@ class GuardedEvaluation:
         self._status = "finished" if fit is None else "running"
         runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
         reports = Reports.outside_fit(config, self._loop, history, notify) if fit is None else fit.reports
-        self._guard = EvaluationGuard(config, self._loop, runner, history, reports)
+        leaving_out = None
+        if trainer.state.fn == "fit" and config.intervenes and config.on_bad_samples != "skip_step":
+            before_step = StepState(self._loop.state, LightningLoggedValues(trainer, True), self._loop.console)
+            before_step.written.is_looking = False
+            lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+            leaving_out = LeavingOut(before_step, lengths)
+        self._runner, self._is_checked = runner, leaving_out is not None or not trainer.sanity_checking
+        self._guard = EvaluationGuard(
+            config, self._loop, runner, history, reports, leaving_out, trainer.sanity_checking
+        )
+        self._may_rerun = True
         self._logged: dict[str, Tensor] = {}
         self._names: set[str] = set()
         self._batch_idx = self._loader = 0
         self._patches = ExitStack()
         if fit is None:
             self._patches.callback(self._loop.signals.close)
-        patches.watch_evaluation(self._patches, trainer, STEP_METHODS[stage], self._step, self._log)
+        self._until_next_batch = self._patches.enter_context(ExitStack())
+        is_within_ddp = leaving_out is not None and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
+        owner = trainer.lightning_module if is_within_ddp else trainer.strategy
+        patches.watch_evaluation(self._patches, trainer, owner, STEP_METHODS[stage], self._step, self._log)
 
     def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._until_next_batch.close()
         self._batch_idx, self._loader = batch_idx or 0, dataloader_idx
 
     def _step(self, original: Wrapper, *arguments: Any) -> Any:
-        self._logged = {}
+        if is_replaying():
+            return original(*arguments)
+        self._logged, self._may_rerun = {}, True
         position = self._loop.position._replace(batch_idx=self._batch_idx)
         loader = self._loader if self._loader or len(arguments) > 2 else None
         arguments = self._guard.record(position, arguments, source_of(self._loaders, arguments))
         try:
             output = original(*arguments)
         except Exception as error:
-            if not is_control_flow(error):
-                self._guard.note_error(error, loader)
-            raise
-        if not self._trainer.sanity_checking:
-            self._guard.check(output, self._logged, loader)
-        return output
+            if is_control_flow(error) or (caught := self._guard.catch(error, loader, self._may_rerun)) is None:
+                raise
+        else:
+            if not self._is_checked:
+                return output
+            smaller = self._guard.check(output, self._logged | self._runner.gathered(), loader, self._may_rerun)
+            return output if smaller is None else self._run_on(smaller, original)
+        kept, tie = caught
+        return self._stand_in(kept, tie, original) if kept.stand_in is None else self._run_on(kept.stand_in, original)
+
+    def _run_on(self, smaller: MicroBatch, original: Wrapper) -> Any:
+        patches.end_with_batch(self._until_next_batch, self._trainer, "on_validation_batch_end", smaller.batch)
+        data_internals.set_logged_batch(self._trainer, smaller.batch)
+        return original(smaller.batch, *smaller.arguments)
+
+    def _stand_in(self, kept: MicroBatch, tie: Tie, original: Wrapper) -> Any:
+        """An output of the usual form that is all NaN. Running the step also makes the collectives that it owes."""
+        with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
+            output = original(containers.map_tensors(kept.batch, tensors.fresh_copy), *kept.arguments)
+        self._guard.undo()
+        return containers.map_tensors(output, unknown)
 
     @around_compiled_code
     def _log(self, original: Wrapper, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         original(name, value, *args, **kwargs)
-        self._note_logged(name, value)
+        self._note_logged(name, value, bool(kwargs.get("sync_dist") and kwargs.get("on_step")))
 
     @torch.compiler.disable
-    def _note_logged(self, name: str, value: Any) -> None:
+    def _note_logged(self, name: str, value: Any, has_synchronized: bool) -> None:
+        self._may_rerun &= not has_synchronized or self._loop.ranks.size == 1
         self._names.add(name)
         with self._loop.console.attempt("look at a logged value"):
             self._logged |= results.of_logged(name, value)

@@ -13,6 +13,8 @@ from lightning_nanguard.integration.attributes import restored
 
 CLIP_GRADIENTS = "_clip_gradients"
 """The precision plugin calls it after every `on_before_optimizer_step`, also under manual optimization."""
+LATER_ATTRIBUTES = ("_hparams_name", "_jit_is_scripting")
+"""Those that a LightningModule gains after `__init__`."""
 LAST_SAVED = "_last_checkpoint_saved"
 """The path that a `ModelCheckpoint` will link `last.ckpt` to."""
 AFTER_SAVING = ("_remove_checkpoint", "_link_checkpoint")
@@ -70,9 +72,17 @@ def set_current_hook(module: LightningModule, name: str | None) -> None:
     module._current_fx_name = name
 
 
-def logged_results(trainer: Trainer) -> dict[str, Any]:
-    """The accumulators behind `self.log` in training. They replace their tensors, and never edit them in place."""
-    return trainer.fit_loop.epoch_loop._results
+def logged_results(trainer: Trainer, validating: bool = False) -> dict[str, Any]:
+    """The accumulators behind `self.log` in a fit. They replace their tensors, and never edit them in place."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.val_loop._results if validating else loop._results
+
+
+def empty_result(result: Any) -> None:
+    """Take back all its values, but leave it among those that the ranks will reduce."""
+    if result.is_tensor:
+        result.reset()
+    result.has_reset, result._forward_cache = False, None
 
 
 def result_state(result: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.samples import BadSamples
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
@@ -81,9 +82,10 @@ class _TrackedLoader:
 
 
 class LoaderTracker:
-    """Lives from `setup` to `teardown`. With `avoid`, training swaps those samples out before they are fetched."""
+    """Lives from `setup` to `teardown`. Training swaps out the samples that `avoid` gives, before they are fetched."""
 
-    def __init__(self, trainer: Trainer, avoid: Callable[[], BadSamples] | None) -> None:
+    def __init__(self, trainer: Trainer, config: Config, avoid: Callable[[], BadSamples | None]) -> None:
+        self._needs_good_ones = config.on_bad_samples == "auto"
         self._trainer, self._avoid, self._console = trainer, avoid, Console(trainer.is_global_zero)
         self._tracked: dict[int, _TrackedLoader] = {}
         self._has_new_loaders = False
@@ -93,7 +95,7 @@ class LoaderTracker:
         self._transferred: list[tuple[Any, int]] | None = None
         self._patches = ExitStack()
         patches.follow_batches(self._patches, trainer, self._process_dataloader, self._convert_input)
-        if avoid is not None:
+        if config.may_replace_samples:
             patches.follow_transfer(self._patches, trainer, self._batch_to_device)
 
     def close(self) -> None:
@@ -124,15 +126,16 @@ class LoaderTracker:
 
     def _begin_pass(self, loader: DataLoader[Any]) -> Draw:
         loaders = list(map(id, data_internals.active_loaders(self._trainer)[0])) if self._trainer.training else []
-        if self._avoid is None or id(loader) not in loaders:
+        if id(loader) not in loaders:
             return lambda part: part
-        return partial(self._swap_out, self._avoid, loaders.index(id(loader)) if len(loaders) > 1 else None)
+        return partial(self._swap_out, loaders.index(id(loader)) if len(loaders) > 1 else None)
 
-    def _swap_out(self, avoid: Callable[[], BadSamples], number: int | None, part: Part) -> Part:
-        if part.keys is not None and (known := avoid().of_loader("train", number)):
+    def _swap_out(self, number: int | None, part: Part) -> Part:
+        if part.keys is not None and (bad := self._avoid()) and (known := bad.of_loader("train", number)):
             with self._console.attempt("swap a bad sample out"):
                 keys, replaced = part.loader.without_known(part.keys, known)
-                return part._replace(keys=keys, replaced=replaced)
+                if len(replaced) < len(keys) or not self._needs_good_ones:
+                    return part._replace(keys=keys, replaced=replaced)
         return part
 
     # From there to the step
@@ -148,7 +151,7 @@ class LoaderTracker:
 
     def _batch_to_device(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         batch = original(*args, **kwargs)
-        if self._trainer.training and not is_replaying():
+        if not is_replaying() and (self._trainer.validating or self._avoid() is not None):
             self._transferred = _marks(batch)
         return batch
 

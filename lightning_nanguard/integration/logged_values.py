@@ -1,4 +1,4 @@
-"""What `self.log` has accumulated in training, and `trainer.callback_metrics`."""
+"""What `self.log` has accumulated in a fit, and `trainer.callback_metrics`."""
 
 import math
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from lightning_nanguard.runtime import tensors
 class LightningLoggedValues:
     """Implements `runtime.loop.LoggedValues`."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._results = internals.logged_results(trainer)
+    def __init__(self, trainer: Trainer, validating: bool = False) -> None:
+        self._trainer, self._validating = trainer, validating
+        self._results = internals.logged_results(trainer, validating)
         self._saved: dict[str, tuple[Any, ...]] = {}
         self._callback_metrics: dict[str, Tensor] = {}
 
@@ -35,11 +35,20 @@ class LightningLoggedValues:
             if key in self._saved:
                 internals.rewind_result(self._results[key], self._saved[key])
                 continue
+            if self._validating:  # The other ranks go on with it.
+                internals.empty_result(self._results[key])
+                continue
             # There is no earlier value. A callback that monitors this one would raise if it found none at all.
             for name in internals.result_names(self._results.pop(key)):
                 current.setdefault(name, torch.tensor(math.nan))
         for name in tensors.find_nonfinite({k: v for k, v in current.items() if isinstance(v, Tensor)}):
             current[name] = self._callback_metrics.get(name, current[name])
+
+    def latest(self) -> dict[str, Tensor]:
+        return internals.callback_metrics(self._trainer).copy()
+
+    def rewind_latest(self, values: Mapping[str, Tensor]) -> None:
+        internals.callback_metrics(self._trainer).update(values)
 
     def publish(self, values: Mapping[str, float]) -> None:
         ours = {tags.SCALARS + name: torch.tensor(float(value)) for name, value in values.items()}

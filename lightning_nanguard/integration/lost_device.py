@@ -79,7 +79,7 @@ def _checkpoint(trainer: Trainer, loop: Loop, snapshot: Snapshot) -> dict[str, A
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
         if snapshot.scaler:
             checkpoint[type(trainer.precision_plugin).__qualname__] = snapshot.scaler
-    copies = snapshot.host_tensors(loop.state)
+    copies = snapshot.host_tensors()
 
     def on_host(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies and not tensor.is_cpu:

@@ -124,9 +124,14 @@ def stop_following(iterator: object) -> None:
 # For a validation, test or predict loop
 
 
-def watch_evaluation(stack: ExitStack, trainer: Trainer, method: str, step: Wrapper, log: Wrapper) -> None:
-    """Lightning keeps only the running mean of a logged value, which tells nothing after its first NaN."""
-    stack.enter_context(Patch(trainer.strategy, method, step))
+def watch_evaluation(
+    stack: ExitStack, trainer: Trainer, owner: object, method: str, step: Wrapper, log: Wrapper
+) -> None:
+    """Lightning keeps only the running mean of a logged value, which tells nothing after its first NaN.
+
+    The `owner` of the step is the strategy or, where an exception must not pass through DDP's forward, the module.
+    """
+    stack.enter_context(Patch(owner, method, step))
     stack.enter_context(Patch(trainer.lightning_module, "log", log))
 
 
@@ -147,19 +152,25 @@ def hold_scheduler(stack: ExitStack, scheduler: object) -> None:
     stack.enter_context(Patch(scheduler, "state_dict", without_patches))
 
 
-def end_with_batch(stack: ExitStack, trainer: Trainer, batch: Any) -> None:
-    """After a retry, `on_train_batch_end` gets the batch that its outputs belong to."""
+def end_with_batch(stack: ExitStack, trainer: Trainer, hook: str, batch: Any) -> None:
+    """After a step has run again, the hook for the end of the batch gets the batch that its outputs belong to."""
 
-    def with_batch(original: Wrapper, *args: Any) -> None:
-        original(*args[:-2], batch, args[-1])
+    def with_batch(place: int, original: Wrapper, *args: Any) -> None:
+        original(*args[:place], batch, *args[place + 1 :])
 
-    for owner in (*trainer.callbacks, trainer.lightning_module):  # type: ignore[attr-defined]
-        stack.enter_context(Patch(owner, "on_train_batch_end", with_batch))
+    for callback in internals.callbacks(trainer):
+        stack.enter_context(Patch(callback, hook, partial(with_batch, 3)))
+    stack.enter_context(Patch(trainer.lightning_module, hook, partial(with_batch, 1)))
 
 
 def follow_batch_end(stack: ExitStack, trainer: Trainer, hook: Wrapper) -> None:
     """The module's own `on_train_batch_end` runs after every callback's."""
     stack.enter_context(Patch(trainer.lightning_module, "on_train_batch_end", hook))
+
+
+def follow_training(stack: ExitStack, trainer: Trainer, hook: Wrapper) -> None:
+    """The strategy hears of the end of training once all callbacks and the module have."""
+    stack.enter_context(Patch(trainer.strategy, "on_train_end", hook))
 
 
 # Around a checkpoint

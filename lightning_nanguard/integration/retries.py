@@ -41,7 +41,7 @@ class Retries:
     def _run(self, original: Wrapper, micro_batch: MicroBatch, ends_batch: bool = False) -> Any:
         trainer, batch = self._trainer, micro_batch.batch
         if ends_batch:
-            patches.end_with_batch(self._until_next_batch, trainer, batch)
+            patches.end_with_batch(self._until_next_batch, trainer, "on_train_batch_end", batch)
         self._loaders.hand_out_again(micro_batch.source)
         data_internals.set_logged_batch(trainer, batch)
         self._guard.bad_data.rewind_rngs(micro_batch)

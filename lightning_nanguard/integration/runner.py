@@ -106,6 +106,12 @@ class LightningEvaluationRunner(LightningStepRunner):
         super().__init__(trainer, state, sharded)
         self.stage = stage
         self._logged: dict[str, Tensor] = {}
+        self._metrics = results.metrics_of(self._module)
+        self._spoiled = results.find_bad(results.of_state(self._module, self._metrics))
+
+    def gathered(self) -> dict[str, Tensor]:
+        """What the module holds for the end of the loop, but for that which was not finite when the loop began."""
+        return {k: v for k, v in results.of_state(self._module, self._metrics).items() if k not in self._spoiled}
 
     def _go_back(self, stack: ExitStack, position: Position) -> None:
         stack.callback(self._logged.clear)
@@ -119,4 +125,4 @@ class LightningEvaluationRunner(LightningStepRunner):
     def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> dict[str, Tensor]:
         given = containers.tensors_in(arguments[0])  # The step may add its results to the batch.
         output = getattr(self._module, STEP_METHODS[self.stage])(*arguments)
-        return self._logged | results.of_output(output, given)
+        return self._logged | results.of_output(output, given) | self.gathered()

@@ -14,12 +14,6 @@ def set_to(scaler: GradScaler, scale: float) -> None:
     scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
 
 
-def has_sunk(scaler: GradScaler, before: float, floor: float) -> bool:
-    """Whether a step lowered the scale from `before` to the floor or past it."""
-    scale = scaler.get_scale()
-    return scale < before and scale <= floor * (1 + 1e-6)  # The scaler rounds the floor to fp32.
-
-
 def restart_if_collapsed(scaler: GradScaler, floor: float) -> tuple[float, float] | None:
     """Restart a scale that has already collapsed, and return it with the new one. It would take ages to regrow."""
     scale = scaler.get_scale()

@@ -56,6 +56,8 @@ class Incidents:
                 _step=step,
             )
             self.samples.add(incident, diagnosis.samples)
+            if outcome.topic:
+                self._history.explained.append(f"{name} {outcome.topic}")
             self._open(incident, diagnosis.reproduction)
         if is_news:
             with self._console.attempt("run `on_incident`"):
@@ -111,7 +113,7 @@ class Incidents:
         action = outcome.action
         stronger = ACTIONS.index(action) > ACTIONS.index(incident.action)
         news = stronger or action in ("rollback", "halt")
-        says_more = outcome.is_notable and self._history.is_first_mention(f"{incident._id} {action}")
+        says_more = outcome.is_notable and self._history.is_first_mention(f"{incident._id} {outcome.topic or action}")
         if stronger or (action == incident.action and outcome.is_notable):
             incident.action, incident._outcome = action, outcome.text
         self._unsaved[incident._id] = incident

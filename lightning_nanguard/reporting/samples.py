@@ -55,7 +55,7 @@ class SampleList:
 def describe_totals(history: RunHistory) -> str:
     """To follow the run's other totals."""
     if not (replaced := history.replaced_samples):
-        return suggest_replacing(history)
+        return ""
     share = replaced / max(history.samples, replaced)
     return f" Good samples stood in for {replaced:,} of the {history.samples:,} that were drawn ({share:.1%})."
 
@@ -68,9 +68,9 @@ def suggest_replacing(history: RunHistory) -> str:
     lost = min(sum(incident._blame.faults for incident in skips), history.skipped_steps, times)
     are_many = lost >= _LEAST_LOST and lost > _NOTABLE_SHARE * history.steps
     are_few = times * history.steps <= lost * history.samples / 2
-    if not (are_many and are_few) or history.is_replacing or not any(sample.is_replaceable for sample in bad):
+    if not (are_many and are_few) or not any(sample.is_replaceable for sample in bad):
         return ""
     return (
         f" {wording.count(len(bad), 'bad sample')} cost {lost:,} whole steps; they are listed in {bad_samples.FILE}."
-        ' `on_bad_samples="replace"` would keep the rest of each batch.'
+        ' `on_bad_samples="auto"` would keep the rest of each batch.'
     )

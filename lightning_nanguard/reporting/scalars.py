@@ -51,7 +51,7 @@ class Scalars:
         self._block_tags = [tags.BLOCK_NORM + block for block in numbers]
         self._block_numbers = np.array([numbers[block] for block in blocks], dtype=np.intp)
 
-    def write(self, step: int, reading: Reading, lr_factor: float | None) -> None:
+    def write(self, step: int, reading: Reading, verdict: Verdict, lr_factor: float | None) -> None:
         """`lr_factor` is `None` without a guard."""
         common: dict[str, float] = {}
         tensorboard_only: dict[str, float] = {}
@@ -64,7 +64,7 @@ class Scalars:
             common["grad_norm"] = reading.grad_norm
             common["nonfinite_parameters"] = len(reading.gradients)
             if self._loggers.has_tensorboard:
-                tensorboard_only = self._per_parameter(reading)
+                tensorboard_only = self._per_parameter(reading, verdict)
         self._loggers.scalars(
             step,
             {tags.SCALARS + name: float(value) for name, value in common.items() if math.isfinite(value)},
@@ -82,24 +82,29 @@ class Scalars:
             "overflows": history.overflows,
             "faults": history.faults,
         }
-        return totals if lr_factor is None else totals | {"rollbacks": history.rollbacks, "lr_factor": lr_factor}
+        if lr_factor is None:
+            return totals
+        once_needed = {
+            name: count for name in ("rolled_back_steps", "replaced_samples") if (count := vars(history)[name])
+        }
+        return totals | once_needed | {"rollbacks": history.rollbacks, "lr_factor": lr_factor}
 
-    def _add_tags(self, reading: Reading) -> None:
+    def _add_tags(self, reading: Reading, verdict: Verdict) -> None:
         """NaN spreads backwards, so the last bad gradients are those nearest to its source. Tags are kept for them."""
-        known, names = self._history.nonfinite_tags, list(reversed(reading.gradients))
+        known, names = self._history.nonfinite_tags, list(reading.gradients)[::-1]
 
         def add(wanted: list[str], limit: int) -> None:
             known.extend([name for name in wanted if name not in known][: max(0, limit - len(known))])
 
-        if reading.verdict is not Verdict.OVERFLOW:
+        if verdict is not Verdict.OVERFLOW:
             add(names[:_FIRST_TAGS], _FIRST_TAGS)
             add(names[:_TAGS_PER_STEP], _MOST_TAGS)
         elif self._history.applied:  # Before that, the scale is still coming down from its start.
             add(names[:_TAGS_PER_STEP], _MOST_TAGS_FOR_OVERFLOWS)
 
-    def _per_parameter(self, reading: Reading) -> dict[str, float]:
+    def _per_parameter(self, reading: Reading, verdict: Verdict) -> dict[str, float]:
         if reading.gradients:
-            self._add_tags(reading)
+            self._add_tags(reading, verdict)
         known = self._history.nonfinite_tags
         values = {tags.NONFINITE + name: reading.gradients.get(name, 0.0) for name in known}
         if len(reading.squares) == len(self._block_numbers):

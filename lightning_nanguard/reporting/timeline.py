@@ -74,14 +74,14 @@ class Timeline:
         self._columns = Columns(names)
         self._header["parameters"] = list(names)
 
-    def add(self, step: int, reading: Reading) -> None:
+    def add(self, step: int, reading: Reading, verdict: Verdict) -> None:
         if not self._begun:
             self._begun = True
             self._records.begin_at(step)
         self._columns.add(step, reading)
         self._unwritten += 1
-        if reading.verdict > Verdict.HEALTHY:
-            self.mark(step, _STEP_MARKS[reading.verdict])
+        if verdict > Verdict.HEALTHY:
+            self.mark(step, _STEP_MARKS[verdict])
         if (step + 1) % WIDEST_COLUMN == 0:
             self._columns.condense()
 

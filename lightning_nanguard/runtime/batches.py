@@ -40,15 +40,16 @@ def is_regular(batch: Any) -> bool:
 
 
 def with_rows(batch: Any, order: Sequence[int]) -> Any:
-    """A batch of the same shape, made of the rows in `order`."""
+    """A batch that is made of the rows in `order`."""
+    rows = length(batch) or 0
 
     def pick(path: containers.Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             sizes = list(leaf.shape[:2])  # In a time-first tensor the rows come second.
-            return leaf[(slice(None),) * sizes.index(len(order)) + (list(order),)] if len(order) in sizes else leaf
-        if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (len(order),):
+            return leaf[(slice(None),) * sizes.index(rows) + (list(order),)] if rows in sizes else leaf
+        if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (rows,):
             return leaf[list(order)]
-        is_per_row = type(leaf) in (list, tuple) and len(leaf) == len(order)
+        is_per_row = type(leaf) in (list, tuple) and len(leaf) == rows
         return type(leaf)(leaf[row] for row in order) if is_per_row else leaf
 
     return containers.walk(batch, pick, copies=True)

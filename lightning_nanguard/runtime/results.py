@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_nanguard.runtime import containers, internals, tensors
@@ -34,14 +34,32 @@ def _memory(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensors.is_plain(tensor) else None
 
 
+def _of_metric(name: str, metric: Metric) -> dict[str, Tensor]:
+    """Inf in its state is where a minimum or a maximum starts."""
+    states = {key: state for key, state in metric.metric_state.items() if isinstance(state, Tensor)}
+    return {
+        f"the state `{key}` of the metric `{name}`": state.nan_to_num(math.nan, 0, 0)
+        for key, state in states.items()
+        if tensors.is_plain(state)
+    }
+
+
+def metrics_of(model: nn.Module) -> dict[str, Metric]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Metric)}
+
+
+def of_state(model: nn.Module, metrics: Mapping[str, Metric]) -> dict[str, Tensor]:
+    """What the steps gather for the end of the loop: in metrics, and as losses in a list."""
+    found = {name: state for each in metrics.items() for name, state in _of_metric(*each).items()}
+    for name, items in vars(model).items():
+        if type(items) is list and items and isinstance(items[-1], Tensor) and not items[-1].dim():
+            found[f"the state that the list `{name}` gathers"] = items[-1]
+    return found
+
+
 def of_logged(name: str, value: Any) -> dict[str, Tensor]:
-    if isinstance(value, Metric):  # Inf in its state is where a minimum or a maximum starts.
-        states = {key: state for key, state in value.metric_state.items() if isinstance(state, Tensor)}
-        return {
-            f"the state `{key}` of the metric `{name}`": state.nan_to_num(math.nan, 0, 0)
-            for key, state in states.items()
-            if tensors.is_plain(state)
-        }
+    if isinstance(value, Metric):
+        return _of_metric(name, value)
     with internals.unseen_by_modes():
         return {} if (tensor := _as_tensor(value)) is None else {f"the logged `{name}`": tensor}
 
@@ -53,5 +71,5 @@ def find_bad(results: Mapping[str, Tensor]) -> list[str]:
     return [name for name, finite in zip(flags, tensors.to_numbers(list(flags.values())), strict=True) if not finite]
 
 
-def is_metric_state(name: str) -> bool:
+def is_state(name: str) -> bool:
     return name.startswith("the state")

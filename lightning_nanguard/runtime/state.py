@@ -62,6 +62,9 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
 class TrainingState(ABC):
     """The model, optimizers, scaler and weight averages. All but the model may change in mid-run."""
 
+    framework_attributes: frozenset[str] = frozenset(vars(nn.Module()))
+    """Those that every module has, or that the training loop keeps on the model."""
+
     def __init__(self, model: nn.Module, device: torch.device, scaler: GradScaler | None) -> None:
         self.model, self.device, self.scaler = model, device, scaler
         self._fully_sharded: list[Any] = [part for part in model.modules() if internals.is_a(part, "FSDPModule")]
@@ -73,6 +76,10 @@ class TrainingState(ABC):
     @abstractmethod
     def averages(self) -> dict[str, Tensor]:
         """The tensors of EMA and SWA."""
+
+    @abstractmethod
+    def callbacks(self) -> dict[str, Any]:
+        """Those whose `state_dict` describes the training, and so goes back with the weights."""
 
     @abstractmethod
     def communication_memory(self) -> dict[str, dict[Any, Any]]:

@@ -1,4 +1,4 @@
-"""Capturing and restoring what a step changes besides the weights: buffers, metrics and logged values."""
+"""Capturing and restoring what a step changes besides the weights: buffers, attributes, metrics and logged values."""
 
 from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.runtime import containers, internals, state, tensors
+from lightning_nanguard.runtime.attributes import Attributes
 from lightning_nanguard.runtime.loop import LoggedValues
 from lightning_nanguard.runtime.state import TrainingState
 from lightning_nanguard.runtime.written_weights import WrittenWeights
@@ -86,19 +87,20 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 class StepState:
-    """The buffers, torchmetrics and logged values as they were when a step began, and the memory of PowerSGD.
+    """The buffers, attributes, torchmetrics and logged values as a step found them, and the memory of PowerSGD.
 
     An untrained parameter that the step writes to counts as a buffer.
     """
 
     def __init__(self, training: TrainingState, logged: LoggedValues, console: Console) -> None:
-        self.written = WrittenWeights(training)
+        self.written, self.attributes = WrittenWeights(training), Attributes(training)
         self._training, self._logged, self._console = training, logged, console
         self._memory: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._find()
 
     def _find(self) -> None:
         model = self._training.model
+        self.attributes.refresh()
         self._tables = [internals.buffer_table(module) for module in model.modules()]
         self._size = sum(map(len, self._tables))
         self.has_buffers = self._size > 0
@@ -135,6 +137,10 @@ class StepState:
             with self._console.attempt(*_LOOKING):
                 self.written.before_step()
         try:
+            self.attributes.capture()
+        except Exception as error:
+            self._console.failed("copy the modules' attributes", error, "A skipped step may leave a trace in them.")
+        try:
             if self.slots:
                 self.buffers.capture()
             if self._memory_tables:
@@ -149,7 +155,10 @@ class StepState:
             metric.capture()
         self._logged.capture()
 
-    def restore(self) -> None:
+    def restore(self, everything: bool = False) -> None:
+        """With `everything`, counters and lists that modules hold go back too, for a step that will be run again."""
+        with self._console.attempt("put back the modules' attributes", "A skipped step may leave a trace in them."):
+            self.attributes.restore(everything)
         with self._console.attempt("put back the buffers", "A skipped step may leave a trace in them."):
             self.buffers.restore()
             for layer in self._lazy:
@@ -157,6 +166,12 @@ class StepState:
                     layer.reset_running_stats()
         self.restore_communication_memory()
         self.restore_metrics()
+
+    def restore_nonfinite(self) -> None:
+        """Put back only the attributes, metrics and logged values that the step has made non-finite."""
+        with self._console.attempt("put back the modules' attributes"):
+            self.attributes.restore_nonfinite()
+        self.restore_metrics(only_nonfinite=True)
 
     def put_back_buffers(self, names: Collection[str]) -> list[str]:
         """Restore those of them that hold NaN and are no layer's statistics, and return their names."""
@@ -181,14 +196,17 @@ class StepState:
             self._logged.restore(only_nonfinite)
 
     @contextmanager
-    def buffers_as_before(self) -> Iterator[None]:
+    def as_before(self) -> Iterator[None]:
+        """Within this, the buffers and attributes are as the step found them."""
         present = Entries([(table, key) for _, table, key in self.slots])
         present.capture()
-        self.buffers.restore()
-        try:
-            yield
-        finally:
-            present.restore()
+        with self.attributes.set_aside():
+            try:
+                self.attributes.restore()
+                self.buffers.restore()
+                yield
+            finally:
+                present.restore()
 
 
 def _has_lazy_statistics(module: Any) -> bool:

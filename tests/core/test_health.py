@@ -4,10 +4,10 @@ import math
 import random
 
 import pytest
+from lightning_nanguard.core.health_tracker import HealthTracker
 
 from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.health import assess
-from lightning_nanguard.core.health_tracker import HealthTracker
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.trouble import Verdict
 

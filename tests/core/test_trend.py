@@ -4,7 +4,6 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from lightning_nanguard.core.trend import Trend
 
 

@@ -48,6 +48,11 @@ class RowBatchBuilder:
         order = substitute(range(self.size), sorted(slots), iter(()))
         return order and batches.with_rows(self._batch, order)
 
+    def but(self, slots: Collection[int]) -> Any:
+        """A smaller batch, or `None` if nothing is left."""
+        order = [row for row in range(self.size) if row not in slots]
+        return batches.with_rows(self._batch, order) if order else None
+
     def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
         rows = [*slots, *good]
         return batches.with_rows(self._batch, [rows[row % len(rows)] for row in range(self.size)]), self.size
@@ -155,6 +160,11 @@ class SampleBatchBuilder:
         found = [substitute(keys, self._places(slots, at), self._spares(at)) for at, keys in enumerate(self._keys)]
         return None if None in found else [keys for keys in found if keys is not None]
 
+    def keys_but(self, slots: Collection[int]) -> list[Keys] | None:
+        """Those of a smaller batch, or `None` if nothing is left. Several loaders' samples may go in pairs."""
+        keys = [key for slot, key in enumerate(self._keys[0]) if slot not in slots]
+        return [keys] if keys and len(self._source.parts) == 1 else None
+
     def without(self, slots: Collection[int]) -> Any:
         try:
             return (keys := self.keys_without(slots)) and self.build(keys)
@@ -170,7 +180,7 @@ class SampleBatchBuilder:
         for which, keys in enumerate(self._keys):
             size = min(len(keys), _SMALL_BATCH) if self._can_shrink else len(keys)
             own = [keys[place] for place in self._places(slots, which)]
-            others = [*(keys[place] for place in self._places(good, which)), *islice(self._spares(which), size)]
+            others = [*islice(self._spares(which), size), *(keys[place] for place in self._places(good, which))]
             own = own + others[: max(0, size - len(own))] or keys[:1]
             chosen.append(own if self._can_shrink else [own[place % len(own)] for place in range(size)])
         return self.build(chosen), sum(map(len, chosen))
@@ -198,11 +208,11 @@ class SampleBatchBuilder:
         made = containers.named_tensors(self.build(self._keys))
         return [name for name in containers.named_tensors(self._kept.batch) if name not in made]
 
-    def repaired(self, slots: Collection[int]) -> MicroBatch | None:
-        """The micro-batch with good samples in these slots, if it can be made just as the first was."""
-        if self._source.was_edited or (batch := self.without(slots)) is None or not _is_alike(batch, self._kept.batch):
+    def repaired(self, keys: Sequence[Keys]) -> MicroBatch | None:
+        """The micro-batch with these samples, if it can be made just as the first was."""
+        if self._source.was_edited or not _is_alike(batch := self.build(keys), self._kept.batch):
             return None
-        source = self._source.with_keys(self.keys_without(slots) or ())
+        source = self._source.with_keys(keys)
         return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source)
 
 

@@ -61,9 +61,12 @@ class SampleFinder:
         *,
         is_certain: bool = True,
         is_fatal: bool = True,
+        repairs: bool = False,
     ) -> Diagnosis:
-        """`is_certain` says that each of `micro_batches` fails. To replace samples, those that do get a `stand_in`."""
-        repairs = self._config.replaces_samples and is_fatal and self._stage == "train"
+        """`is_certain` says that each of `micro_batches` fails.
+
+        With `repairs`, those that do get a `stand_in`. In training it has other samples, and elsewhere fewer.
+        """
         cause, key = diagnosis.cause, fold_key(diagnosis.cause)
         has_enough = len(self._history.bad_samples) >= MAX_SAMPLES_LISTED and not repairs
         if not self._config.diagnose or cause.phase == "state" or (has_enough and not is_fatal):
@@ -141,7 +144,9 @@ class SampleFinder:
                 found.notes.positions([builder.place(slot) for slot in guilty], builder.size)
             found.guilty += len(guilty)
             if guilty and repairs:
-                kept.stand_in = builder.repaired(guilty) if is_replaceable else None
+                has_good_ones = len(guilty) < builder.size or self._config.on_bad_samples == "replace"
+                keys = builder.keys_without(guilty) if self._stage == "train" else builder.keys_but(guilty)
+                kept.stand_in = builder.repaired(keys) if keys and is_replaceable and has_good_ones else None
                 found.is_repaired &= kept.stand_in is not None
 
     def _describe(
@@ -172,7 +177,8 @@ class SampleFinder:
         named = [BadSample(loader=part.number, ids=builder.ids(slot)) for slot in guilty if names]
         found.samples += [self._completed(sample, diagnosis) for sample in named if sample.ids]
         if guilty and repairs:
-            if can_repair and not test.refuses_others and (repaired := builder.without(guilty)) is not None:
+            repaired = builder.without(guilty) if self._stage == "train" else builder.but(guilty)
+            if can_repair and not test.refuses_others and repaired is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
             found.is_repaired &= kept.stand_in is not None
 

@@ -1,4 +1,4 @@
-"""Explains a finite gradient that would wreck the run, and tells an outlier in the data from wrecked weights."""
+"""Explains a finite gradient that would wreck the run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,22 +27,13 @@ def _fails(fault: Fault, kept: MicroBatch, vote: Vote | None = None, batch: obje
     return fault.replayer.run(kept, ReplayMode(fault.deadline, vote), change).failure is not None
 
 
-def weights_are_sound(fault: Fault, healthy: Sequence[MicroBatch], ranks: Ranks, console: Console) -> bool | None:
-    """Whether the latest healthy batch still gives an ordinary gradient on every rank. `None` if that is unknown."""
-    if not all(ranks.gather(bool(healthy))):
-        return None
-    answers = ask_every_rank(ranks, console, lambda vote: Answer(not _fails(fault, healthy[-1], vote)), is_enough=all)
-    values = [answer.value for answer in answers]
-    return None if None in values else all(values)
-
-
 def describe(outlier: Outlier, are_sound: bool | None) -> Cause:
-    norm = wording.number(outlier.norm)
-    harm = f"would overflow the state of `{outlier.overflows}`" if outlier.overflows else "is far above the usual"
-    usual = "" if outlier.usual is None else f", where the latest steps had about {wording.number(outlier.usual)}"
+    norm, overflows = wording.number(outlier.gradient.norm), outlier.gradient.overflows
+    harm = f"would overflow the state of `{overflows}`" if overflows else "is far above the usual"
+    usual = "" if outlier.usual is None else f", where it had been up to about {wording.number(outlier.usual)}"
     finding = Finding(f"the gradient is finite, but it {harm}.").adding(
         ("Gradient", f"a norm of {norm}{usual}"),
-        ("Weights", "sound: in a replay, a batch that was healthy gives an ordinary gradient" if are_sound else None),
+        ("Weights", "sound: in a replay, a recent batch gives its usual loss" if are_sound else None),
     )
     return Cause(phase="outlier", advice=_FIX, _finding=finding)
 
