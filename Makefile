@@ -21,7 +21,7 @@ test: $(VENV)/.test
 
 # It runs on CUDA where there is one. `make bench ARGS="--device cpu"` overrides that.
 bench: $(VENV)/.bench
-	for name in steps parts memory device recovery dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
+	for name in steps parts memory device outcomes samples dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
 
 bench-t5: $(VENV)/.test
 	$(BIN)/python -m benchmarks.flan_t5 $(ARGS)
@@ -64,5 +64,5 @@ $(VENV)/.test: $(VENV)/.package
 
 # arc-training is AGPL. It is installed to be measured, and nothing else uses it.
 $(VENV)/.bench: $(VENV)/.test
-	$(INSTALL) --constraint constraints.txt arc-training==5.2.0.post1
+	$(INSTALL) --constraint constraints.txt arc-training==5.2.0.post1 scikit-learn
 	touch $@

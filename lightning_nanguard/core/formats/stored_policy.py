@@ -17,6 +17,13 @@ class StoredLevels(BaseModel):
     norms: list[float] = []
 
 
+class StoredCut(BaseModel):
+    ceiling: float = 1.0
+    before_doubling: float | None = None
+    total: float = 0.0
+    count: int = 0
+
+
 class StoredPolicy(BaseModel):
     steps: int = 0
     streak: int = 0
@@ -25,6 +32,7 @@ class StoredPolicy(BaseModel):
     since_rollback: int = 0
     attempts: int = 0
     lr_factor: float = 1.0
+    cut: StoredCut = StoredCut()
     levels: StoredLevels = StoredLevels()
 
     @model_validator(mode="before")
