@@ -8,11 +8,11 @@ _WORSE = 0.02
 
 
 class RateCut:
-    """A cut is lifted by doubling. A doubling that raises the loss, or ends in a rollback, is taken back for good."""
+    """A cut is lifted by doubling. A doubling after which the loss is higher, or the run lost, is undone for good."""
 
     def __init__(self, factor: float, stored: StoredCut) -> None:
-        self.factor, self._ceiling, self._before_doubling = factor, stored.ceiling, stored.before_doubling
-        self._total, self._count = stored.total, stored.count
+        self.factor, self._ceiling, self._doublings = factor, stored.ceiling, stored.doublings
+        self._lowest, self._total, self._count = stored.lowest, stored.total, stored.count
 
     def add(self, level: float) -> None:
         """Take in the loss's level at the present rate."""
@@ -20,22 +20,21 @@ class RateCut:
             self._total, self._count = self._total + level, self._count + 1
 
     def lift(self) -> None:
-        mean, before = self._total / self._count if self._count else math.inf, self._before_doubling
-        self._restart(failed=before is not None and mean > before + _WORSE * abs(before))
-        if self.factor < self._ceiling:
-            self.factor, self._before_doubling = min(2 * self.factor, self._ceiling), mean
+        mean, lowest = self._total / self._count if self._count else self._lowest, self._lowest
+        self._lowest, self._total, self._count = min(mean, lowest), 0.0, 0
+        if self._doublings and mean > lowest + _WORSE * abs(lowest):
+            self.factor = self._ceiling = self.factor / 2
+            self._doublings -= 1
+        elif self.factor < self._ceiling:
+            self.factor = min(2 * self.factor, self._ceiling)
+            self._doublings += 1
+        elif self.factor == 1:  # It has held at its own rate.
+            self._doublings = 0
 
     def cut(self, by: float) -> None:
-        factor = self.factor * by
-        self._restart(failed=self._before_doubling is not None)
-        self.factor = min(factor, self.factor)
-
-    def _restart(self, failed: bool) -> None:
-        if failed:
-            self.factor = self._ceiling = self.factor / 2
-        self._before_doubling, self._total, self._count = None, 0.0, 0
+        self._ceiling = self.factor / 2 if self._doublings else self._ceiling
+        self.factor = min(self.factor * by, self._ceiling)
+        self._doublings, self._lowest, self._total, self._count = 0, math.inf, 0.0, 0
 
     def stored(self) -> StoredCut:
-        return StoredCut(
-            ceiling=self._ceiling, before_doubling=self._before_doubling, total=self._total, count=self._count
-        )
+        return StoredCut(**{name: getattr(self, f"_{name}") for name in StoredCut.model_fields})

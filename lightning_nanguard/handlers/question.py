@@ -30,7 +30,8 @@ class Question:
         if not state_is_finite and len(points.kept) <= 1:
             return Answer(True, next(iter(points.kept), None))
         present = self._replay(None) if state_is_finite else math.inf
-        if present is not None and not levels.lost_for and not self._looks_lost(present):
+        is_about_faults = not (levels.lost_for or self._policy.doubling_did_harm)
+        if present is not None and is_about_faults and not self._looks_lost(present):
             self.last = Answer(False, present_loss=present)
         else:
             self.last = points.ask(levels, partial(self._replay, whole=present == math.inf), present)

@@ -19,7 +19,8 @@ class StoredLevels(BaseModel):
 
 class StoredCut(BaseModel):
     ceiling: float = 1.0
-    before_doubling: float | None = None
+    doublings: int = 0
+    lowest: float = math.inf
     total: float = 0.0
     count: int = 0
 
