@@ -1,43 +1,45 @@
 # Every key, at its default. Load it with NanGuardCallback.from_yaml("configs/default.yaml").
 
-# What to do about persistent faults: rollback, halt (keeps no snapshots) or warn (never skips or intervenes).
+# rollback, halt (in place of a rollback, and at `patience`) or warn (only reports).
 action: rollback
 
-# Faults are persistent when this many come in a row,
+# After this many faults in a row, ask whether the weights are to blame.
 patience: 10
-# or when more than max_fault_rate * fault_window of the last fault_window steps are faults,
+# Halt once over this share of the last fault_window steps was skipped or replaced.
 max_fault_rate: 0.5
-fault_window: 100
-# or when the AMP loss scale sinks to this. It is never let fall lower.
+fault_window: 1000
+# The loss scale is clamped to this minimum, at which an overflow is a fault.
 min_loss_scale: 1.0e-4
-# Whether a finite climb of the loss or gradient norm by orders of magnitude is persistent too. Otherwise it warns.
-rollback_on_spike: false
+# null skips outsized gradients, and rolls back once the loss has looked lost for 75 steps.
+# true does not wait that long, and false only warns of both.
+rollback_on_spike: null
 
 # Halt after this many rollbacks.
 max_rollbacks: 3
-# Each rollback from the second on multiplies the learning rate by this.
-rollback_lr_factor: 0.5
-# This many applied steps after a rollback lift the cut and reset the count.
+# A rollback multiplies the learning rate by this, unless the trouble was a one-off.
+rollback_lr_factor: 0.1
+# This many applied steps without a rollback double a cut rate, and reset the count of rollbacks.
 rollback_reset_steps: 1000
 
 # Applied steps between snapshots.
 snapshot_every_n_steps: 100
-# Host memory for snapshots, per process. null is a quarter of what is available, shared by the node's ranks.
+# Host memory for snapshots, per process. null is a quarter of what is available, and 0 keeps none.
 max_snapshot_gb: null
 
-# Step schedulers wait on faults. This makes them wait on routine fp16 overflows too.
+# Step schedulers wait on faults. This makes them wait on fp16 overflows too.
 hold_scheduler_on_overflow: false
 
 # Treat an exception as a fault if a replay ties it to a non-finite value.
 catch_errors: true
 
-# skip_step drops the whole step. replace puts good samples in place of the guilty ones, and takes it after all.
-on_bad_samples: skip_step
+# replace puts good samples in place of the guilty ones, and takes the step after all. auto does so from the fifth
+# such step in 100 on. skip_step never does, and leaves validation as it is.
+on_bad_samples: auto
 
 # Replay a faulty step to find its cause, for at most this many seconds.
 diagnose: true
 diagnosis_timeout: 60
-# How many incidents also save their batch, RNG state and weights. 0 writes no training data.
-save_reproductions: 1
-# The folder or fsspec URL for incidents and the halt checkpoint. null is nanguard/ in this run's own folder.
+# How many incidents also save their batch and weights in their folder. null saves one beside the checkpoints.
+save_reproductions: null
+# The folder or fsspec URL for incidents. null is nanguard/ in this run's own folder.
 dirpath: null

@@ -22,6 +22,9 @@ from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MAX_MICRO_BATCHES
 from lightning_nanguard.step import Phase, Step
 
+_SIGTERM_CODES = (None, 0, 143)
+"""Lightning turns SIGTERM into an exit, whose code depends on its version."""
+
 
 class StepMonitor:
     """Lives for one fit, and holds the step that is under way."""
@@ -120,8 +123,9 @@ class StepMonitor:
     def _watch_without_guard(self, reading: Reading) -> None:
         self._levels.add_loss(self.step_number, reading.loss)
         if reading.weight_squares is not None:
-            squares = zip(self.meter.weights, reading.weight_squares, strict=False)
-            self._history.health.note_state(self.step_number, tuple(name for name, s in squares if math.isnan(s)))
+            squares = zip(self.meter.weights.items(), reading.weight_squares, strict=False)
+            bad = tuple(name for (name, weight), square in squares if math.isnan(square) and weight.requires_grad)
+            self._history.health.note_state(self.step_number, bad)
 
     def _check_state(self, alone: bool) -> None:
         if (check := self._state_check) is not None:
@@ -182,7 +186,7 @@ class StepMonitor:
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
             error = self._error
-            if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
-                status = "interrupted"  # Lightning turns SIGTERM into such an exit.
+            if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in _SIGTERM_CODES):
+                status = "interrupted"
             with self._loop.console.attempt("write the NanGuard tab's data"):
                 self.timeline.flush(status, wording.error_summary(error) if error and status == "failed" else "")

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import re
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -168,6 +169,11 @@ def guarded(model, made, *callbacks, guard=None, **options):
     return callback
 
 
+def reproduced(model, made, guard=None, **options):
+    """The incidents of a run that saves a reproduction in the first one's folder."""
+    return guarded(model, made, guard={"save_reproductions": 1} | (guard or {}), **options).incidents
+
+
 def training_state(trainer):
     return copy.deepcopy(
         {
@@ -237,6 +243,11 @@ def held_out_loss(model):
     model = copy.deepcopy(model).float().eval()
     loss = sum(Model.loss(model, batch).item() for batch in make_batches(8, seed=99)) / 8
     return loss if math.isfinite(loss) else math.inf
+
+
+def rolled_back(guard, until):
+    """The batches up to `until` whose updates the guard's last rollback undid."""
+    return range(int(re.search(r"to step (\d+)", one_line(guard.incidents[-1]))[1]), until + 1)
 
 
 def one_line(report):

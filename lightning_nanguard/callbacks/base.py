@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback as _BothCallbacks
 else:
 
-    class _BothCallbacks(namespaces.unified.Callback, namespaces.legacy.Callback):
+    class _BothCallbacks(*(each.Callback for each in (namespaces.unified, namespaces.legacy) if each)):
         pass
 
 

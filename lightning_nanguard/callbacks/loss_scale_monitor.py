@@ -5,7 +5,7 @@ class LossScaleMonitor(MonitorCallback):
     """Logs the AMP loss scale and the steps that the scaler skips. It changes nothing.
 
     Under ``nanguard/`` it logs ``loss_scale``, ``loss_scale_log2``, ``skip_rate`` and the running totals
-    ``skipped_steps``, ``overflows`` and ``faults``. It explains the first routine overflow in plain words.
+    ``skipped_steps``, ``overflows`` and ``faults``. It explains the first overflow in plain words.
 
     Example::
 

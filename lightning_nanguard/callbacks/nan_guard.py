@@ -48,10 +48,11 @@ class NanGuardCallback(StepCallback):
             as it is.
         diagnose: Replay a faulty step to find its cause. ``False`` never replays your code.
         diagnosis_timeout: Seconds for one diagnosis, checked between ops.
-        save_reproductions: How many incidents also save their batch, RNG state and weights for :func:`replay`.
-            0 writes no training data.
-        dirpath: The folder or fsspec URL for incidents and the halt checkpoint. By default ``nanguard/`` in a folder
-            that is this run's alone.
+        save_reproductions: How many incidents also save their batch, RNG state and weights in their folder, for
+            :func:`replay`. ``None`` saves one, without the batch's text, beside the Trainer's checkpoints if it writes
+            any. With 0, no id of a sample is kept either.
+        dirpath: The folder or fsspec URL for incidents. By default ``nanguard/`` in a folder that is this run's alone.
+            If the Trainer writes no checkpoints, a halt writes one only if this is given.
 
     Raises:
         ValueError: If a value is out of range.
@@ -82,7 +83,7 @@ class NanGuardCallback(StepCallback):
         on_bad_samples: Literal["auto", "skip_step", "replace"] = "auto",
         diagnose: bool = True,
         diagnosis_timeout: float = 60,
-        save_reproductions: int = 1,
+        save_reproductions: int | None = None,
         dirpath: str | Path | None = None,
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name in config.Config.model_fields}

@@ -57,7 +57,7 @@ class Config(BaseModel):
     on_bad_samples: Annotated[Literal["auto", "skip_step", "replace"], BeforeValidator(_lower_case)] = "auto"
     diagnose: bool = True
     diagnosis_timeout: _Float = Field(60, gt=0)
-    save_reproductions: _Int = Field(1, ge=0)
+    save_reproductions: Annotated[_Int, Field(ge=0)] | None = None
     dirpath: Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)] | None = None
 
     @property

@@ -10,6 +10,7 @@ from typing import BinaryIO, Literal
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import get_protocol
 
 
 def join(folder: str, name: str) -> str:
@@ -19,6 +20,10 @@ def join(folder: str, name: str) -> str:
 def exists(path: str) -> bool:
     filesystem, inner = url_to_fs(path)
     return bool(filesystem.exists(inner))
+
+
+def is_local(path: str) -> bool:
+    return get_protocol(path) in LocalFileSystem.protocol
 
 
 def _would_glob(filesystem: AbstractFileSystem, *paths: str) -> bool:

@@ -18,7 +18,7 @@ _WIDTH = 110
 _PATCH_LINES = 10
 _LABEL_WIDTH = 12
 # These hold paths and code to click on or paste, which wrapping would break.
-_VERBATIM = {"Where", "Called from", "In backward", "Source", "Paste", "Saved in"}
+_VERBATIM = {"Where", "Called from", "In backward", "Source", "Paste", "Saved in", "Batch in"}
 
 
 @dataclass(frozen=True)

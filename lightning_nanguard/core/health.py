@@ -57,7 +57,8 @@ class Health:
             return
         self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
         self.faults_in_a_row = self.faults_in_a_row + 1 if verdict is Verdict.FAULT else 0
-        self.harmless_in_a_row = self.harmless_in_a_row + 1 if verdict is Verdict.HARMLESS else 0
+        if not skipped:
+            self.harmless_in_a_row = self.harmless_in_a_row + 1 if verdict is Verdict.HARMLESS else 0
         if verdict is Verdict.FAULT:
             self.note_trouble(step)
             self.recent_faults = _with(self.recent_faults, step)

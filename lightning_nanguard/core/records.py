@@ -158,6 +158,7 @@ class Incident:
     _outcome: str = field(default="", repr=False)
     _id: str = field(default="", repr=False)
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
+    _reproduction: str | None = field(default=None, repr=False)  # Its path, if it is not in the incident's folder.
 
     def __str__(self) -> str:
         when = f"{_BATCH_OF[self.stage]} {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
@@ -170,8 +171,21 @@ class Incident:
             ("Guard", self._outcome),
             ("Fix", self.cause.advice),
             ("Saved in", self.path),
+            ("Batch in", self._reproduction),
         )
         return finding.as_report("NanGuard: ")
+
+
+def without_private_data(incident: Incident) -> Incident:
+    """For loggers and checkpoints, which get nothing from a sample but its index.
+
+    An op's inputs may be a sample's values, and an exception's message may quote anything.
+    """
+    finding = finding_of(incident.cause).without("Inputs")
+    facts = tuple((label, text.partition(": ")[0] if label == "Raised" else text) for label, text in finding.facts)
+    shown = [f"dataset[{index}]" for index in incident.samples[: len(incident._blame.shown)]]
+    cause = replace(incident.cause, _finding=replace(finding, facts=facts))
+    return replace(incident, cause=cause, _blame=replace(incident._blame, shown=shown))
 
 
 class TrainingHaltedError(RuntimeError):

@@ -66,6 +66,11 @@ class BadSamples:
     def of_loader(self, stage: str, loader: int | None) -> Mapping[Hashable, BadSample]:
         return self._by_loader.get((stage, loader), {})
 
+    def take_ids_from(self, others: Iterable[BadSample]) -> None:
+        for other in others:
+            if (sample := self.of_loader(other.stage, other.loader).get(other.key)) is not None:
+                sample.ids = sample.ids or other.ids
+
     def add(self, sample: BadSample) -> BadSample:
         """Add a sample or count it again, and return what is kept for it."""
         self.changes += 1
@@ -92,7 +97,8 @@ class Blame:
 
     def describe(self, all_faults: int) -> str:
         more = self.samples - len(self.shown)
-        text = ", ".join(self.shown) + (f" and {more:,} more in bad_samples.jsonl" if more else "")
+        rest = f" and {more:,} more" if self.shown else f"{more:,}"
+        text = ", ".join(self.shown) + (f"{rest} in bad_samples.jsonl" if more else "")
         if all_faults <= 1 or not self.samples:
             return text
         who = "This one sample" if self.samples == 1 else "They"

@@ -44,7 +44,7 @@ def _cells(heat: Heat, edges: np.ndarray, lowest_is_worst: bool = False) -> np.n
 
 
 def _in_faults(history: History) -> Heat:
-    """The non-finite gradients, without those of routine overflows."""
+    """The non-finite gradients, without those of overflows."""
     heat, faults = history.heat["nonfinite"], _marked(history, events.FAULT)
     kept = np.searchsorted(faults, heat.starts) < np.searchsorted(faults, heat.ends, "right")
     return replace(heat, starts=heat.starts[kept], ends=heat.ends[kept], rows=heat.rows[kept])

@@ -2,31 +2,39 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
+from lightning_nanguard.core import wording
 from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.finding import Finding
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Cause, Diagnosis, is_same
-from lightning_nanguard.diagnosis import differences, findings
+from lightning_nanguard.core.trouble import NonFiniteState
+from lightning_nanguard.diagnosis import advice, differences, findings
+from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repeats import Repeats
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, reason
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Unrepeatable, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
 from lightning_nanguard.diagnosis.samples.guilt import Fault
-from lightning_nanguard.diagnosis.trace.errors import Tie, tie
+from lightning_nanguard.diagnosis.trace.errors import Tie, may_be_tied, tie
+from lightning_nanguard.runtime import batches, tensors
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.step_state import StepState
 
 
 class EvaluationDiagnoser:
-    def __init__(self, config: Config, loop: Loop, runner: StepRunner, history: RunHistory) -> None:
+    def __init__(
+        self, config: Config, loop: Loop, runner: StepRunner, history: RunHistory, before_step: StepState | None
+    ) -> None:
         self._config, self._loop, self._runner = config, loop, runner
         self._causes = [incident.cause for incident in history.incidents if incident.stage == runner.stage]
         self._repeats = Repeats(self._find)
         self._samples = SampleFinder(config, history, loop.console, runner.stage)
-        self._replayer = Replayer(runner, 1)
+        self._replayer = Replayer(runner, 1, before_step.as_before if before_step else nullcontext)
 
     def _find(self, cause: Cause) -> Cause | None:
         return next((known for known in self._causes if is_same(known, cause)), None)
@@ -62,8 +70,17 @@ class EvaluationDiagnoser:
                     self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
         return diagnosis
 
-    def explain_error(self, error: Exception, micro_batch: MicroBatch) -> tuple[Cause, Tie] | None:
-        """`None` unless a non-finite value caused it."""
+    def explain_error(
+        self, error: Exception, fields: Sequence[str], micro_batch: MicroBatch
+    ) -> tuple[Cause, Tie | None] | None:
+        """`None` unless a non-finite value caused it or, where there is no replay, the batch holds one."""
+        if not self._replayer.may_replay:
+            is_suspect = fields and self._config.diagnose and may_be_tied(error)
+            return (
+                (_without_replay("the step raised", fields, micro_batch, self._loop.ranks.rank), None)
+                if is_suspect
+                else None
+            )
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
                 if (tied := tie(self._replayer, micro_batch, error, self._deadline())) is not None:
@@ -72,6 +89,11 @@ class EvaluationDiagnoser:
 
     def _replay(self, what: str, fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
         replayer, ranks, deadline = self._replayer, self._loop.ranks, self._deadline()
+        if not replayer.may_replay:
+            weights = {name: weight for name, weight in self._runner.state.weights().items() if weight.requires_grad}
+            if not fields and (bad := tensors.find_nonfinite(weights)):
+                return findings.bad_start(NonFiniteState(weights=tuple(bad), ranks=(ranks.rank,)), several_ranks=False)
+            return _without_replay(what, fields, micro_batch, ranks.rank)
         if not self._config.diagnose:
             why = "`diagnose=False`, so the step was not replayed"
         elif self._runner.sharded:
@@ -79,6 +101,8 @@ class EvaluationDiagnoser:
         else:
             try:
                 answer = Investigation(replayer, micro_batch, deadline, ranks.rank).run("", self._find, ranks.size > 1)
+            except Unrepeatable as error:
+                why = str(error)
             except (Exception, Interruption) as error:
                 why = f"the replay did not finish: {reason(error)}"
             else:
@@ -97,3 +121,16 @@ class EvaluationDiagnoser:
         return replace(
             findings.unknown(f"the logged `{name}` is not finite at the end of the loop", why), advice=advice
         )
+
+
+def _without_replay(what: str, fields: Sequence[str], micro_batch: MicroBatch, rank: int) -> Cause:
+    """What the batch alone shows."""
+    why = "a test or predict step may write results, so it is never called again"
+    if not fields:
+        return replace(findings.unknown(what, why, rank=rank), advice=advice.SCAN)
+    batch = batch_with_rows(micro_batch)
+    rows = () if batch is None else tuple(sorted(batches.nonfinite_rows(batch, fields)))
+    finding = Finding(f"`{fields[0]}` is not finite, and {what}.").adding(
+        ("Rows", f"{wording.listing(rows, 10)} (read off the batch, not confirmed: {why})" if rows else None)
+    )
+    return Cause(phase="input", rows=rows or None, rank=rank, advice=advice.INPUT, _finding=finding, _field=fields[0])

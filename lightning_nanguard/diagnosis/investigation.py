@@ -79,9 +79,11 @@ class Investigation:
         if found is None:
             return Answer()
         if self._weights_are_lost and found[1].origin.may_be_overflow and not self._is_cured_by_float32():
-            return Answer(replace(findings.traced(*found, "", self._rank), phase="divergence"))
-        may_experiment = self._vote is None and self._replayer.may_experiment
-        experiment = may_experiment and not is_known(findings.traced(*found, "", self._rank))
+            cause = with_facts(findings.traced(*found, found[1].origin.inputs, self._rank), ("Weights", growth))
+            if self._vote is None and not is_known(cause) and not is_known(Cause(phase="divergence")):
+                cause = self._repair(cause, "weights")  # A stable rewrite may show that the op is to blame after all.
+            return Answer(cause if cause.patch or is_known(cause) else replace(cause, phase="divergence"))
+        experiment = self._vote is None and not is_known(findings.traced(*found, "", self._rank))
         rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
         cause = self._explain(*found, experiment, growth)
         return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))

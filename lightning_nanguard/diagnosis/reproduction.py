@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.formats import incidents
 from lightning_nanguard.core.trouble import Position
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode
 from lightning_nanguard.diagnosis.replay.packing import pack, unpack
-from lightning_nanguard.diagnosis.replay.replayer import Replayer
-from lightning_nanguard.runtime import internals, tensors
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.runtime import containers, internals, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import RngState
 
@@ -68,7 +69,20 @@ def by_plain_name(named: Any) -> dict[str, Any]:
     return {internals.uncompiled_name(name): item for name, item in dict(named).items()}
 
 
-def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth: str) -> dict[str, Any]:
+def needs_text(replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline) -> bool:
+    """Whether the step no longer fails in the same way once its batch's strings are empty."""
+    batch = micro_batch.batch
+    if all(isinstance(leaf, Tensor) for _, leaf in containers.leaves(batch)):
+        return False
+    with suppress(Exception, Interruption):
+        blank = unpack(pack(batch, replayer.device.type, keeps_text=False), replayer.device)
+        return replayer.run(micro_batch, ReplayMode(deadline), Variation(batch=blank)).failure is None
+    return True
+
+
+def describe_step(
+    replayer: Replayer, micro_batch: MicroBatch, rank: int, growth: str, keeps_text: bool
+) -> dict[str, Any]:
     """All that a reproduction holds besides the weights, which are the same on every rank."""
     assert micro_batch.rng is not None
     modules = by_plain_name(replayer.model.named_modules())
@@ -88,7 +102,7 @@ def describe_step(replayer: Replayer, micro_batch: MicroBatch, rank: int, growth
         "position": micro_batch.position._asdict(),
         "rank": rank,
         "growth": growth,
-        "batch": pack(micro_batch.batch, replayer.device.type),
+        "batch": pack(micro_batch.batch, replayer.device.type, keeps_text),
         "arguments": pack(micro_batch.arguments, replayer.device.type),
         "iterated": micro_batch.iterated,
         "rng": pack([rng.python, rng.numpy, rng.cpu, rng.device, rng.held]),
@@ -120,14 +134,24 @@ def save(path: str, step: dict[str, Any], model: nn.Module) -> None:
         raise
 
 
-def load(folder: str) -> Reproduction:
-    phase = incidents.read(folder).cause.phase
-    path = files.join(folder, incidents.REPRODUCTION)
-    if not files.exists(path):
+def _path_in(folder: str) -> str:
+    incident = incidents.read(folder)
+    if files.exists(path := incident._reproduction or files.join(folder, incidents.REPRODUCTION)):
+        return path
+    if incident._reproduction:
         raise ValueError(
-            f"{folder} holds no reproduction (its phase is {phase}). Only the first `save_reproductions` faults keep"
-            " one, and none that lies in the optimizer or in sharded weights."
+            f"the reproduction of {folder} is no longer at {path}. If it has moved, pass that file itself."
         )
+    raise ValueError(
+        f"{folder} holds no reproduction (its phase is {incident.cause.phase}). By default only the first fault keeps"
+        " one, if the Trainer writes checkpoints and the step needs no text from its batch; see `save_reproductions`."
+        " None is kept for a fault that lies in the optimizer or in sharded weights."
+    )
+
+
+def load(folder: str) -> Reproduction:
+    """From an incident's folder, or from the file itself."""
+    path = folder if folder.endswith(".pt") else _path_in(folder)
     try:
         with files.opened(path, "rb") as file:
             saved: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)

@@ -71,19 +71,23 @@ class EvaluationGuard:
     ) -> None:
         self._leaving_out, self._is_quiet, self._catches_errors = leaving_out, is_quiet, config.catch_errors
         self._loop, self._history, self._reports, self._stage = loop, history, reports, runner.stage
-        self._recorder = Recorder(loop.state, loop.console, for_replay=config.diagnose)
-        self._diagnoser = EvaluationDiagnoser(config, loop, runner, history)
+        replays = config.diagnose and runner.stage == "validate"
+        self._recorder = Recorder(loop.state, loop.console, for_replay=replays)
+        self._diagnoser = EvaluationDiagnoser(
+            config, loop, runner, history, leaving_out.before_step if leaving_out else None
+        )
         self._kept: deque[MicroBatch] = deque(maxlen=1)
         self._waiting: list[Diagnosis] = []
         self._spoiled_metrics: set[str] = set()
         self._faults = 0
         self._first_batch: tuple[list[Tensor], list[int]] | None = None
         self._given: list[Tensor] = []
-        self._is_first = config.diagnose
+        self._is_first, self._was_finite = config.diagnose, False
 
     def record(self, position: Position, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the arguments of a step for a replay, and return those to call it with."""
-        self._recorder.end_step(self._kept, was_applied=False)
+        self._recorder.end_step(self._kept, was_applied=self._was_finite and self._stage != "validate")
+        self._was_finite = False
         self._kept.clear()
         if self._is_first:
             self._is_first = False
@@ -125,6 +129,7 @@ class EvaluationGuard:
                     self._spoiled_metrics.update(filter(results.is_state, bad))
                 self._queue(diagnosis)
                 return kept.stand_in if diagnosis.left_out else None
+            self._was_finite = not found
             if kept.source is not None and not found:
                 kept.source.mark_good(self._stage)
         return None
@@ -135,14 +140,15 @@ class EvaluationGuard:
         If the exception has to go on its way, put the report on it. The other ranks are elsewhere.
         """
         (kept,) = self._kept
-        if (explained := self._diagnoser.explain_error(error, kept)) is None:
-            return None
         with self._loop.console.attempt("report an exception", ""):
+            if not (explained := self._diagnoser.explain_error(error, self._recorder.nonfinite_fields([kept]), kept)):
+                return None
+            cause, tie = explained
             leaves_out = self._leaving_out is not None and self._catches_errors and may_rerun and not kept.iterated
-            diagnosis = self._with_samples(explained[0], kept, loader, repairs=leaves_out)
-            if leaves_out and (diagnosis := self._leave_out(diagnosis, kept, loader, raised=True)).left_out:
+            diagnosis = self._with_samples(cause, kept, loader, repairs=leaves_out)
+            if tie and leaves_out and (diagnosis := self._leave_out(diagnosis, kept, loader, raised=True)).left_out:
                 self._queue(diagnosis)
-                return kept, explained[1]
+                return kept, tie
             with self._loop.ranks.alone():
                 error.add_note(str(self._report(diagnosis, _RAISED)))
                 self._write("failed")

@@ -113,18 +113,23 @@ class LightningCheckpoints:
 
     @property
     def folder(self) -> str | None:
-        """Where weights may be written: where the Trainer's checkpoints go, or else in the guard's own folder."""
-        return next((os.fspath(saver.dirpath) for saver in self._savers if saver.dirpath), self._own_folder)
+        writers = (saver for saver in self._savers if saver.dirpath and (saver.save_top_k or saver.save_last))
+        return next((os.fspath(saver.dirpath) for saver in writers), None)
 
     def write_halt(self, name: str) -> str | None:
         """Write a checkpoint on all ranks together. Return its path or, if there is none, the last one written."""
-        if (folder := self.folder) is None:
+        if (folder := self.folder or self._own_folder) is None:
             return self.last_resumable()
         saver, strategy = self._savers[0] if self._savers else ModelCheckpoint, self._trainer.strategy
         # `ckpt_path="last"` takes the newest file whose name begins and ends so.
         path = files.join(folder, f"{saver.CHECKPOINT_NAME_LAST}-halt-{name}{saver.FILE_EXTENSION}")
-        # Another plugin may write elsewhere or later, and then there would be nothing to rename.
-        renames = type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
+        plugin: Any = strategy.checkpoint_io
+        is_async = is_a(plugin, "AsyncCheckpointIO")
+        if is_async:  # It would fail too late to be caught. Its earlier files must also be older than this one.
+            with suppress(Exception):
+                plugin.teardown()
+        # Another plugin may write elsewhere, and then there would be nothing to rename.
+        renames = type(plugin.checkpoint_io if is_async else plugin).__name__ == "TorchCheckpointIO"
         target = files.partial_name(path) if renames else path
         failures: list[str] = []
 
@@ -137,6 +142,8 @@ class LightningCheckpoints:
         # A rank that fails to write must still meet the others at the barrier that follows.
         with ExitStack() as stack:
             patches.wrap_checkpoint_write(stack, self._trainer, guarded)
+            if is_async:
+                patches.write_at_once(stack, plugin)
             guarded(self._save, target, weights_only=False)
         failed = self._ranks.any(bool(failures))
         if self._ranks.rank == 0 and renames:

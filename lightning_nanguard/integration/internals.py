@@ -13,7 +13,7 @@ from lightning_nanguard.integration.attributes import restored
 
 CLIP_GRADIENTS = "_clip_gradients"
 """The precision plugin calls it after every `on_before_optimizer_step`, also under manual optimization."""
-LATER_ATTRIBUTES = ("_hparams_name", "_jit_is_scripting")
+LATER_ATTRIBUTES = ("_hparams_name",)
 """Those that a LightningModule gains after `__init__`."""
 LAST_SAVED = "_last_checkpoint_saved"
 """The path that a `ModelCheckpoint` will link `last.ckpt` to."""

@@ -23,6 +23,7 @@ from lightning_nanguard.runtime.data.tap import Draw, SamplerTap
 from lightning_nanguard.runtime.internals import version
 
 _BATCHES_IN_TRANSIT = 2  # Lightning fetches one ahead where it does not know how many there are.
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _UNNAMED = "Its bad samples are not named."
 
 
@@ -75,6 +76,7 @@ class _TrackedLoader:
     def close(self) -> None:
         self._patches.close()
         self._in_transit.clear()
+        self._loader.close()
         if (iterator := loader_internals.persistent_iterator(self.original)) is not None:
             patches.stop_following(iterator)
             if isinstance(tap := getattr(iterator, loader_internals.SAMPLER, None), SamplerTap):
@@ -89,6 +91,11 @@ class LoaderTracker:
         self._trainer, self._avoid, self._console = trainer, avoid, Console(trainer.is_global_zero)
         self._tracked: dict[int, _TrackedLoader] = {}
         self._has_new_loaders = False
+        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        has_hook = datamodule is not None and any(
+            not getattr(datamodule, hook).__qualname__.startswith("DataHooks.") for hook in _TRANSFER_HOOKS
+        )
+        self._datamodule = datamodule if has_hook else None
         self._active: dict[int, tuple[list[Any], Any]] = {}
         """Each stage's loaders and their layout, by the id of its enum member, which is slow to hash or compare."""
         self._source: Source | None = None
@@ -172,7 +179,7 @@ class LoaderTracker:
         if not parts:
             return None
         dataloader_idx = (parts[0].number or 0) if layout is None else 0
-        return Source(parts, partial(self._assemble, layout, others, dataloader_idx), self._trainer.datamodule)  # type: ignore[attr-defined]
+        return Source(parts, partial(self._assemble, layout, others, dataloader_idx), self._datamodule)
 
     def _assemble(self, layout: Any, others: dict[int, Any], dataloader_idx: int, collated: Sequence[Any]) -> Any:
         """`others` are the parts of a combined batch that cannot be made anew, by their places."""

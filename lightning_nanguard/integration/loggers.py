@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
-from lightning_nanguard.core import tags, wording
+from lightning_nanguard.core import files, tags, wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.integration import internals
 from lightning_nanguard.runtime.internals import is_a
@@ -49,12 +49,13 @@ class LightningLoggers:
                     logger.experiment.add_text(tag, wording.fenced(text), step)
                 elif is_a(logger, "WandbLogger"):
                     page = import_module("wandb").Html(f"<pre>{html.escape(text)}</pre>")
-                    logger.log_metrics({tag: page}, step)
+                    # It goes out with the next values, and so does not advance W&B's own step.
+                    logger.experiment.log({internals.logger_prefix(logger) + tag: page}, commit=False)
                 elif is_a(logger, "MLFlowLogger"):
                     logger.experiment.log_text(logger.run_id, text, f"{tag}.txt")
 
     def records(self, by_tag: Mapping[str, bytes], step: int) -> None:
-        """Write records for the NanGuard tab, and flush them so that a live run shows."""
+        """Write records for the NanGuard tab. A local file is flushed, so that a live run shows."""
         metadata = SummaryMetadata(data_class="DATA_CLASS_TENSOR", plugin_data={"plugin_name": tags.PLUGIN})
         summary = Summary()
         for tag, data in by_tag.items():
@@ -62,4 +63,5 @@ class LightningLoggers:
         for logger in self._boards:
             with self._console.attempt(f"log to {type(logger).__name__}"):
                 internals.add_summary(logger, summary, step)
-                logger.experiment.flush()
+                if files.is_local(logger.log_dir):  # Elsewhere that would be an upload for the step to wait for.
+                    logger.experiment.flush()

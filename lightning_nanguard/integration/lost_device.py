@@ -37,12 +37,14 @@ def find(device: torch.device) -> Exception | None:
     return None
 
 
-def report(trainer: Trainer, loop: Loop, failure: Exception, snapshots: Snapshots, path: str) -> str:
+def report(trainer: Trainer, loop: Loop, failure: Exception, snapshots: Snapshots, path: str | None) -> str:
     """Save the newest snapshot at `path`, say what happened, and return those words."""
     what = f"the device failed ({wording.error_summary(failure)}), and this process can no longer use it."
     newest = snapshots.newest()
     if newest is None:
         saved = "There is no snapshot to save."
+    elif path is None:
+        saved = "No snapshot was saved, since the Trainer writes no checkpoints."
     elif loop.ranks.sharded:
         saved = "No snapshot was saved, since this rank holds only its own shards."
     else:

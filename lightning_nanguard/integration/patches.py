@@ -180,6 +180,12 @@ def wrap_checkpoint_write(stack: ExitStack, trainer: Trainer, write: Wrapper) ->
     stack.enter_context(Patch(trainer.strategy, "save_checkpoint", write))
 
 
+def write_at_once(stack: ExitStack, plugin: Any) -> None:
+    """For an `AsyncCheckpointIO`."""
+    write = plugin.checkpoint_io.save_checkpoint
+    stack.enter_context(Patch(plugin, "save_checkpoint", lambda original, *args, **kwargs: write(*args, **kwargs)))
+
+
 def keep_earlier_checkpoints(stack: ExitStack, saver: object) -> None:
     for name in internals.AFTER_SAVING:
         stack.enter_context(Patch(saver, name, nothing))

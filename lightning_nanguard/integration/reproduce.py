@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import lightning.pytorch as pl
-import pytorch_lightning
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.reproduction import Reproduction, by_plain_name
-from lightning_nanguard.integration import internals, patches
+from lightning_nanguard.integration import internals, namespaces, patches
 from lightning_nanguard.integration.attributes import restored
 from lightning_nanguard.integration.loop import LightningState
 from lightning_nanguard.integration.runner import LightningStepRunner
@@ -52,7 +51,7 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
     ``module`` is as it was. If the step is finite now, the phase is ``"unknown"`` and the evidence says so.
 
     Args:
-        path: The incident's folder.
+        path: The incident's folder, or the file of its reproduction.
         module: The LightningModule, with the same parameters as when it was trained.
 
     Raises:
@@ -118,7 +117,7 @@ def _check_frozen_weights(saved: Reproduction, weights: dict[str, Tensor], stack
 @contextmanager
 def _idle_trainer(module: pl.LightningModule) -> Iterator[pl.Trainer]:
     """A Trainer that never runs, from which the step can read its epoch, its step and its optimizers."""
-    namespace: Any = pl if isinstance(module, pl.LightningModule) else pytorch_lightning
+    namespace: Any = pl if isinstance(module, pl.LightningModule) else namespaces.legacy
     with ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(max(logging.INFO, logging.root.manager.disable))

@@ -1,5 +1,7 @@
 """Calls a LightningModule's step outside Lightning's loop, for a replay."""
 
+import functools
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -22,6 +24,20 @@ _CONTEXTS = {"validate": "val_step_context", "test": "test_step_context", "predi
 _DEFAULT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
+class _ScratchLogger(DummyLogger):
+    """Logs nothing. Code that writes into its folder gets one that is removed after the replay."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._folder = functools.cache(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+
+    @property
+    def log_dir(self) -> str:
+        return self._folder()
+
+    save_dir = root_dir = log_dir
+
+
 class LightningStepRunner:
     """Implements `runtime.loop.StepRunner`."""
 
@@ -42,7 +58,7 @@ class LightningStepRunner:
             patches.detach_step(stack, trainer, self._log)
             stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
-            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            trainer.loggers = [_ScratchLogger(stack) for _ in trainer.loggers]
             if self.sharded:
                 stack.push(self._abandon_on_error)
             self._go_back(stack, position)

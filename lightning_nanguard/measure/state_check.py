@@ -25,7 +25,8 @@ class StateCheck:
     from the start is a placeholder. A normalization layer's statistics are neither. Inf that a weight or an optimizer's
     setting holds from the start is a mask or a limit. What is not finite in an optimizer's plain data, scalars or
     modules before or right after its first update is a placeholder too, unless it is a setting that schedulers change.
-    So is Inf in its other tensors, but for running averages and sums.
+    So is Inf in its other tensors, but for running averages and sums. A frozen weight with NaN from the start may hold
+    packed codes, as under QLoRA. If it is really broken, the first step fails and its trace says so.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, console: Console) -> None:
@@ -62,7 +63,7 @@ class StateCheck:
         optimizer = [name for name in optimizer if name not in self._placeholders]
         self._seen.update(weights, buffers, numbers)
         # Averaging a mask's -inf gives NaN, which is the averaging callback's own affair.
-        excused = tuple(f".{name}" for name in (*self._may_hold_inf, *self._infs_in_weights))
+        excused = tuple(f".{name}" for name in (*self._may_hold_inf, *self._may_hold_nan, *self._infs_in_weights))
         averages = [name for name in averages if not name.endswith(excused)]
         state = NonFiniteState(tuple(bad_weights), tuple(bad_buffers), tuple(optimizer), tuple(averages))
         return state if state.names else None
@@ -78,6 +79,10 @@ class StateCheck:
             return bad
 
     def _is_mask(self, name: str, weight: Tensor, strict: bool) -> bool:
+        if not weight.requires_grad and name not in self._seen and tensors.has_nan(weight):
+            self._may_hold_nan.add(name)
+        if name in self._may_hold_nan and not weight.requires_grad:
+            return True
         if tensors.has_nan(weight) or (strict and weight.requires_grad):
             return False
         ((count, _),) = tensors.count_nonfinite([weight])

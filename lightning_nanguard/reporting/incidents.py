@@ -1,13 +1,23 @@
 """Folds faults into incidents, and tells the console, the loggers and the disk about them."""
 
 import logging
+import posixpath
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 
 from lightning_nanguard.core import files, tags, wording
 from lightning_nanguard.core.formats import events, incidents
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.records import ACTIONS, Action, Diagnosis, Incident, Outcome, finding_of
+from lightning_nanguard.core.records import (
+    ACTIONS,
+    Action,
+    Diagnosis,
+    Incident,
+    Outcome,
+    finding_of,
+    without_private_data,
+)
 from lightning_nanguard.core.trouble import Trouble
 from lightning_nanguard.reporting.samples import SampleList
 from lightning_nanguard.reporting.timeline import Timeline
@@ -33,6 +43,8 @@ class Incidents:
         self._unsaved: dict[str, Incident] = {}
         self._opened = 0
         self.samples = SampleList(loop, history, dirpath)
+        for incident in history.incidents if loop.ranks.rank == 0 else ():
+            _read_back(incident)
 
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
@@ -79,7 +91,7 @@ class Incidents:
             self._timeline.mark(step, events.SPIKE)
 
     def _open(self, incident: Incident, reproduction: str | None) -> None:
-        """Keep and report a new incident. The file `reproduction` is moved into its folder."""
+        """Keep and report a new incident. The file `reproduction` gets its real name, in the folder where it is."""
         self._opened += 1
         dropped = self._history.add(incident)
         path = None
@@ -88,23 +100,31 @@ class Incidents:
                 incident.path = files.join(self._dirpath, incidents.name(incident))
                 with files.whole(incident.path) as partial:
                     if reproduction is not None:
-                        files.rename(reproduction, files.join(partial, incidents.REPRODUCTION))
+                        self._keep_reproduction(incident, reproduction, partial)
                     incidents.write(partial, incident)
                 path = incident.path
             if dropped is not None:
                 self._discard(dropped)
-        incident.path = self._ranks.broadcast(path)
+        incident.path, incident._reproduction = self._ranks.broadcast((path, incident._reproduction))
         self._show(incident, incident._step)
         if self._opened <= _FULL_REPORTS or incident.action == "rollback":
             self._say(incident, str(incident))
         else:
             self._say(incident, f"NanGuard: {finding_of(incident.cause).headline} See {incident.path}")
 
+    def _keep_reproduction(self, incident: Incident, file: str, own_folder: str) -> None:
+        if file == files.join(self._dirpath, posixpath.basename(file)):
+            files.rename(file, files.join(own_folder, incidents.REPRODUCTION))
+        else:
+            incident._reproduction = files.join(posixpath.dirname(file), f"{incidents.name(incident)}.pt")
+            files.rename(file, incident._reproduction)
+
     def _discard(self, incident: Incident) -> None:
         self._unsaved.pop(incident._id, None)
         with self._console.attempt("remove an old incident"):
             # A folder from before a resume, or one with a reproduction, is not this fit's to remove.
             ours = incident.path == files.join(self._dirpath, incidents.name(incident))
+            ours = ours and incident._reproduction is None
             if incident.path and ours and not files.exists(files.join(incident.path, incidents.REPRODUCTION)):
                 files.remove(incident.path)
 
@@ -131,7 +151,8 @@ class Incidents:
             self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident, step: int) -> None:
-        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), wording.printable(str(incident)), step)
+        text = wording.printable(str(without_private_data(incident)))
+        self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), text, step)
         if self._timeline:
             self._timeline.add_incident(incident)
 
@@ -144,3 +165,10 @@ class Incidents:
                     incidents.write(incident.path, incident)
         self._unsaved.clear()
         self.samples.save()
+
+
+def _read_back(incident: Incident) -> None:
+    """A checkpoint holds no private data. The incident's folder does, and must not lose it when it is rewritten."""
+    with suppress(Exception):
+        if incident.path is not None and (saved := incidents.read(incident.path))._id == incident._id:
+            incident.cause, incident._blame.shown = saved.cause, saved._blame.shown[: incident._blame.samples]

@@ -1,8 +1,10 @@
 """Adds the guilty samples to their incident, and keeps `bad_samples.jsonl` up to date."""
 
 import math
+import posixpath
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from lightning_nanguard.core import wording
@@ -22,6 +24,10 @@ class SampleList:
     def __init__(self, loop: Loop, history: RunHistory, dirpath: str) -> None:
         self._ranks, self._console, self._history, self._dirpath = loop.ranks, loop.console, history, dirpath
         self._saved_changes, self._saved_at = 0, -math.inf
+        folders = {posixpath.dirname(each.path) for each in history.incidents if each.path and each._blame.samples}
+        for folder in folders if loop.ranks.rank == 0 else ():
+            with suppress(Exception):  # The checkpoint that the run resumes holds no ids.
+                history.bad_samples.take_ids_from(bad_samples.read(folder))
 
     def add(self, incident: Incident, samples: Sequence[BadSample]) -> None:
         """`samples` are those of one fault, in which one may come up twice."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.records import Action, Incident, finding_of
+from lightning_nanguard.core.records import Action, Incident, finding_of, without_private_data
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
 from lightning_nanguard.runtime.loop import Loggers
@@ -148,5 +148,5 @@ def _summary(incident: Incident) -> dict[str, Any]:
         "samples": list(samples[:_SAMPLES_SHOWN]),
         "sample_count": len(samples),
         "title": finding_of(incident.cause).headline,
-        "report": str(incident),
+        "report": str(without_private_data(incident)),
     }

@@ -52,7 +52,7 @@ def attributes(value: object) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def children(value: Any) -> list[tuple[Any, Any]]:
     kind = type(value)
     if kind is list or kind is tuple:
         return list(enumerate(value)) if len(value) <= _MAX_ITEMS and not _SCALARS.issuperset(map(type, value)) else []
@@ -98,7 +98,7 @@ def _copy(value: Any) -> Any:
         list.extend(twin, value)
     if getattr(value, "__dict__", None) is value:  # A dict whose keys are its attributes.
         object.__setattr__(twin, "__dict__", twin)
-    return fill(twin, _children(value))
+    return fill(twin, children(value))
 
 
 def fill(twin: Any, children: list[tuple[Any, Any]]) -> Any:
@@ -145,8 +145,8 @@ def walk(value: Any, visit: Callable[[Path, Any], Any], *, copies: bool = False)
 def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool, seen: dict[int, Any]) -> Any:
     if id(node) in seen:
         return seen[id(node)][1]
-    children = None if isinstance(node, Tensor) or len(path) >= _MAX_DEPTH else _children(node)
-    if not children:
+    items = None if isinstance(node, Tensor) or len(path) >= _MAX_DEPTH else children(node)
+    if not items:
         result = visit(path, node.copy() if copies and type(node) in _MUTABLE else node)
         if type(node) not in _SCALARS:
             seen[id(node)] = (node, result)
@@ -155,10 +155,10 @@ def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool
     if copies and type(node) not in (list, tuple, dict):
         if not isinstance(node, _MUTABLE) and not any(isinstance(leaf, Tensor | Opaque) for _, leaf in leaves(node)):
             return node
-        children = _children(twin := _copy(node))  # Its own `__copy__` may have tied new parts to the twin.
+        items = children(twin := _copy(node))  # Its own `__copy__` may have tied new parts to the twin.
     seen[id(node)] = (node, node if twin is None else twin)
-    results = [(key, _walk(item, (*path, key), visit, copies, seen)) for key, item in children]
-    if copies or any(new is not old for (_, new), (_, old) in zip(results, children, strict=True)):
+    results = [(key, _walk(item, (*path, key), visit, copies, seen)) for key, item in items]
+    if copies or any(new is not old for (_, new), (_, old) in zip(results, items, strict=True)):
         seen[id(node)] = (node, fill(_copy(node) if twin is None else twin, results))
     return seen[id(node)][1]
 

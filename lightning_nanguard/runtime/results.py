@@ -35,10 +35,11 @@ def _memory(tensor: Tensor) -> int | None:
 
 
 def _of_metric(name: str, metric: Metric) -> dict[str, Tensor]:
-    """Inf in its state is where a minimum or a maximum starts."""
+    """Inf is no fault in a state that starts from it, as a minimum or a maximum does."""
     states = {key: state for key, state in metric.metric_state.items() if isinstance(state, Tensor)}
+    bounds = internals.states_that_start_infinite(metric)
     return {
-        f"the state `{key}` of the metric `{name}`": state.nan_to_num(math.nan, 0, 0)
+        f"the state `{key}` of the metric `{name}`": state.nan_to_num(math.nan, 0, 0) if key in bounds else state
         for key, state in states.items()
         if tensors.is_plain(state)
     }

@@ -1,7 +1,7 @@
 """Capturing and restoring what a step changes besides the weights: buffers, attributes, metrics and logged values."""
 
 from collections.abc import Collection, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Entries:
     """
 
     def __init__(self, slots: Sequence[tuple[MutableMapping[str, Any], str]]) -> None:
-        self._slots = slots
+        self.slots = slots
         self._values: list[Any] = []
         self._lists: list[tuple[list[Any], list[Any]]] = []
         self._tensors: list[Tensor] = []
@@ -36,7 +36,7 @@ class Entries:
 
     @torch.no_grad()
     def capture(self) -> None:
-        self._values = [table.get(key) for table, key in self._slots]
+        self._values = [table.get(key) for table, key in self.slots]
         self._lists = [(value, value.copy()) for value in self._values if type(value) is list]
         self._tensors = [value for value in self._values if isinstance(value, Tensor) and not is_lazy(value)]
         layouts = [(tensor.is_nested or tensor.shape, tensor.dtype, tensor.device) for tensor in self._tensors]
@@ -53,7 +53,7 @@ class Entries:
                 internals.copy_all([self._copies[i] for i in group], [self._tensors[i] for i in group])
 
     def restore(self) -> None:
-        for (table, key), value in zip(self._slots, self._values, strict=True):
+        for (table, key), value in zip(self.slots, self._values, strict=True):
             if table.get(key) is not value:
                 table[key] = value
         for items, saved_items in self._lists:
@@ -66,11 +66,11 @@ class Entries:
             return len(tensors.find_nonfinite(dict(enumerate(containers.tensors_in(values)))))
 
         grown = [items[len(saved) :] for items, saved in self._lists]
-        now = [value for table, key in self._slots if isinstance(value := table.get(key), Tensor)]
+        now = [value for table, key in self.slots if isinstance(value := table.get(key), Tensor)]
         return count([now, grown]) > count(self._copies)
 
     def restore_one(self, position: int) -> None:
-        (table, key), saved = self._slots[position], self.saved(position)
+        (table, key), saved = self.slots[position], self.saved(position)
         if saved is not None:
             table[key] = self._values[position]
             tensors.overwrite(table[key], saved)
@@ -197,16 +197,14 @@ class StepState:
 
     @contextmanager
     def as_before(self) -> Iterator[None]:
-        """Within this, the buffers and attributes are as the step found them."""
-        present = Entries([(table, key) for _, table, key in self.slots])
-        present.capture()
-        with self.attributes.set_aside():
-            try:
-                self.attributes.restore()
-                self.buffers.restore()
-                yield
-            finally:
-                present.restore()
+        """Within this, the buffers, metrics and attributes are as the step found them."""
+        with self.attributes.set_aside(), ExitStack() as stack:
+            self.attributes.restore()
+            for entries in (self.buffers, *self._metrics):
+                (present := Entries(entries.slots)).capture()
+                stack.callback(present.restore)
+                entries.restore()
+            yield
 
 
 def _has_lazy_statistics(module: Any) -> bool:

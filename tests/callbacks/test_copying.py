@@ -140,7 +140,8 @@ def test_a_pickled_guard_keeps_its_keywords_totals_and_incidents():
     guard = NanGuardCallback(dirpath=Path("elsewhere"))
     fit(Model(), make_batches(4, FAULTS), guard)
     twin = through_pickle(guard)
-    assert (twin.stats, list(map(str, twin.incidents))) == (guard.stats, list(map(str, guard.incidents)))
+    assert (twin.stats, twin.state_dict()) == (guard.stats, guard.state_dict())
+    assert [each.cause for each in twin.incidents] == [each.cause for each in guard.incidents]
     fit(Model(), make_batches(3, {2: "input"}), twin)
     assert Path(twin.incidents[0].path).parent.name == "elsewhere"
     assert guard.stats.steps == 4

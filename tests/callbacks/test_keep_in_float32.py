@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_nanguard import KeepInFloat32, NanGuardCallback, replay
-from tests.helpers import Model, assert_identical, fit, guarded, loader, make_batches, make_trainer, sgd
+from tests.helpers import Model, assert_identical, fit, guarded, loader, make_batches, make_trainer, reproduced, sgd
 
 
 class Staged(Model):
@@ -109,7 +109,7 @@ class Residual(Model):
 
 
 def test_the_set_also_holds_modules_that_are_close_to_the_limit():
-    (incident,) = guarded(Residual(), make_batches(2), precision="16-mixed").incidents
+    (incident,) = reproduced(Residual(), make_batches(2), precision="16-mixed")
     assert incident.cause.module == "blocks.0"
     assert incident.cause.fp32_modules == replay(incident.path, Residual()).fp32_modules == ("blocks.0", "blocks.2")
     assert "under 4 sets of random draws; 67.0% of the parameters stay in fp16" in incident.cause.evidence

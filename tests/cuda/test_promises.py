@@ -17,9 +17,9 @@ from tests.helpers import (
     assert_identical,
     decaying,
     fit,
-    guarded,
     line_of,
     make_batches,
+    reproduced,
     training_state,
     without,
 )
@@ -49,13 +49,13 @@ def test_a_rollback_from_host_memory(device):
         history,
         **device.options(),
     )
-    assert_identical(history.states[19]["model"], history.states[10]["model"])
-    assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (19, 10)))
+    assert_identical(history.states[19]["model"], history.states[15]["model"])
+    assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (19, 15)))
 
 
 @pytest.mark.parametrize(("phase", "op"), [("forward", "log"), ("backward", "sqrt")])
 def test_diagnosis_and_replay_with_dropout(device, phase, op):
-    (incident,) = guarded(Model(dropout=0.5), make_batches(4, {2: phase}), **device.options()).incidents
+    (incident,) = reproduced(Model(dropout=0.5), make_batches(4, {2: phase}), **device.options())
     assert (incident.cause.op, incident.cause.line, incident.cause.rows) == (
         op,
         line_of(f"{phase} culprit"),

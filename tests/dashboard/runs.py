@@ -134,7 +134,7 @@ def write(folder):
     with contextlib.suppress(ZeroDivisionError):
         run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError(MARKUP))))
     with contextlib.suppress(SystemExit):
-        run("interrupted", Model(), make_batches(20), at_step(15, raising(SystemExit())))
+        run("interrupted", Model(), make_batches(20), at_step(15, raising(SystemExit(143))))
 
     made = make_batches(90, dict.fromkeys([3, 63, 64], "forward"))
     with pytest.raises(TrainingHaltedError) as raised:

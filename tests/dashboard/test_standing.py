@@ -10,7 +10,7 @@ from tests.dashboard.server import expect, shows, wait_for
 pytestmark = pytest.mark.xdist_group("dashboard")
 
 VERDICTS = {
-    "healthy": ("good", "Healthy 20 steps, 0 skipped, 0 faults, 0 routine overflows, 0 rollbacks", "finished"),
+    "healthy": ("good", "Healthy 20 steps, 0 skipped, 0 faults, 0 overflows, 0 rollbacks", "finished"),
     "interrupted": ("good", "Healthy 15 steps", "interrupted"),
     "killed": ("bad", "In trouble since step 300 the last 8 steps were faults · 308 steps, 8 skipped", "silent since"),
     "warned": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),

@@ -35,9 +35,9 @@ def test_the_users_own_assert_is_explained_and_the_newest_snapshot_saved(precisi
             *others,
             **sim.options(precision, init_scale=4),
         )
-    (path,) = Path("run").iterdir()
+    (path,) = Path("run").glob("*.ckpt")
     assert "CUDA_LAUNCH_BLOCKING=1" in caplog.text
-    assert f"snapshot from step 10 was saved from host memory to {Path('run', path.name)}" in caplog.text
+    assert f"snapshot from step 10 was saved from host memory to {path.resolve()}" in caplog.text
     assert not ours(recwarn)
 
     sim.State.reset()
@@ -53,13 +53,13 @@ def test_the_users_own_assert_is_explained_and_the_newest_snapshot_saved(precisi
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"])
 @pytest.mark.parametrize("step", [4, 6])
 def test_an_assert_that_first_shows_in_the_guards_own_work(hook, step, caplog, recwarn):
-    """On a GPU it shows at some later call. Step 4 ends with a snapshot, and step 6 is diagnosed."""
+    """On a GPU it shows at some later call. Step 4 is followed by a snapshot, and step 6 is diagnosed."""
 
     def fail(trainer, *args):
         if trainer.fit_loop.total_batch_idx == step:
             sim.State.failure = "the user's"
 
-    guard = NanGuardCallback(snapshot_every_n_steps=5)
+    guard = NanGuardCallback(snapshot_every_n_steps=5, dirpath="run")
     with pytest.raises(RuntimeError, match="the user's"):
         fit(
             Model(batch_norm=True),
@@ -85,7 +85,7 @@ def test_an_error_that_does_not_name_the_assert_stays_the_one_that_is_raised(cap
     seen = []
     after = LambdaCallback(on_exception=lambda trainer, module, error: seen.append(error))
     with pytest.raises(RuntimeError, match="CUBLAS") as raised:
-        fit(Fails(), make_batches(1), NanGuardCallback(action="halt"), after, **sim.options())
+        fit(Fails(), make_batches(1), NanGuardCallback(max_snapshot_gb=0), after, **sim.options())
     assert seen == [raised.value]
     assert "assert failed on the device" in raised.value.__notes__[0]
     assert "no snapshot to save" in caplog.text

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_nanguard import replay
 from tests.device import sim
-from tests.helpers import BAD_ROW, Model, Sabotage, guarded, line_of, make_batches
+from tests.helpers import BAD_ROW, Model, Sabotage, guarded, line_of, make_batches, reproduced
 
 
 class Root(torch.autograd.Function):
@@ -113,12 +113,12 @@ class Packs(Model):
 
 @pytest.mark.parametrize("device", ["sim", "cpu"])
 def test_replay_leaves_host_fields_on_the_host(device):
-    (incident,) = guarded(Packs(), make_batches(3, {1: "input"}), **sim.options()).incidents
+    (incident,) = reproduced(Packs(), make_batches(3, {1: "input"}), **sim.options())
     assert replay(incident.path, Packs().to(device)) == incident.cause
 
 
 def test_a_step_from_the_cpu_is_replayed_on_the_device():
-    (incident,) = guarded(Model(), make_batches(3, {1: "backward"})).incidents
+    (incident,) = reproduced(Model(), make_batches(3, {1: "backward"}))
     assert replay(incident.path, Model().to("sim")) == incident.cause
 
 

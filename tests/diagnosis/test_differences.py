@@ -47,4 +47,4 @@ def test_a_step_that_is_finite_both_ways():
     model.seen, model.net = torch.zeros(()), torch.compile(model.net, backend="eager")
     (incident,) = guarded(model, make_batches(3)).incidents
     assert "finite, both eager and compiled. What differs: a replay runs no hooks" in incident.cause.evidence
-    assert model.seen == 3
+    assert model.seen == 2

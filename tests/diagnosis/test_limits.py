@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_nanguard import cli, is_replaying, replay
-from tests.helpers import Model, Sabotage, guarded, make_batches
+from tests.helpers import Model, Sabotage, guarded, make_batches, reproduced
 
 
 class Counting(Model):
@@ -42,7 +42,7 @@ def test_the_timeout_binds_the_trials_of_a_rollback_too():
 
 @pytest.fixture
 def folder():
-    return Path(guarded(Model(), make_batches(2, {1: "input"})).incidents[0].path)
+    return Path(reproduced(Model(), make_batches(2, {1: "input"}))[0].path)
 
 
 def test_a_reproduction_with_a_key_missing_or_of_another_type(folder):

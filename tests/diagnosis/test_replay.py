@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -132,10 +133,14 @@ def test_metrics_and_modules_that_are_not_registered_keep_no_trace():
 
 def test_a_python_number_that_keeps_the_nan_is_named():
     class Baseline(Model):
+        def __init__(self):
+            super().__init__()
+            self.kept = SimpleNamespace()
+
         def training_step(self, batch, batch_idx):
-            self.baseline = (loss := self.loss(batch)).item()
+            self.kept.baseline = (loss := self.loss(batch)).item()
             return loss
 
     fit(Baseline(), make_batches(3, {1: "input"}), guard := NanGuardCallback())
-    assert "the attribute `baseline` holds NaN" in guard.incidents[0].cause.evidence
+    assert "the attribute `kept.baseline` holds NaN" in guard.incidents[0].cause.evidence
     assert "left no trace" not in str(guard.incidents[0])

@@ -17,7 +17,7 @@ from lightning_nanguard import NanGuardCallback, replay
 from lightning_nanguard.cli import main
 from lightning_nanguard.diagnosis import reproduction
 from tests.diagnosis.test_investigation import CONTAINERS, Unpacking
-from tests.helpers import PRECISIONS, ROOT, Manual, Model, assert_identical, fit, guarded, make_batches
+from tests.helpers import PRECISIONS, ROOT, Manual, Model, assert_identical, fit, guarded, make_batches, reproduced
 
 
 def noisy(kind=Model):
@@ -26,7 +26,7 @@ def noisy(kind=Model):
 
 @pytest.fixture
 def incident():
-    return guarded(noisy(), make_batches(5, {3: "backward"}), guard={"dirpath": "run"}).incidents[0]
+    return reproduced(noisy(), make_batches(5, {3: "backward"}), guard={"dirpath": "run"})[0]
 
 
 def test_a_new_process_finds_the_same_cause(incident):
@@ -44,7 +44,7 @@ def test_a_new_process_finds_the_same_cause(incident):
 @pytest.mark.parametrize("kind", [Model, Manual])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_replay_matches_and_leaves_the_module_alone(kind, precision):
-    original = guarded(noisy(kind), make_batches(5, {3: "forward"}), precision=precision).incidents[0]
+    original = reproduced(noisy(kind), make_batches(5, {3: "forward"}), precision=precision)[0]
     model = noisy(kind).eval()
     before, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     cause = replay(Path(original.path), model)
@@ -65,7 +65,7 @@ def test_replay_says_when_the_code_is_fixed(incident):
 
 
 def test_a_fault_that_was_not_diagnosed_can_be_later():
-    (original,) = guarded(noisy(), make_batches(3, {1: "forward"}), guard={"diagnose": False}).incidents
+    (original,) = reproduced(noisy(), make_batches(3, {1: "forward"}), guard={"diagnose": False})
     assert (original.cause.phase, replay(original.path, noisy()).op) == ("unknown", "log")
 
 
@@ -73,7 +73,7 @@ def test_a_fault_that_was_not_diagnosed_can_be_later():
 def test_any_batch_is_stored_without_pickle(name):
     model = Unpacking()
     model.container = CONTAINERS[name][0]
-    (original,) = guarded(model, make_batches(2, {1: "input"})).incidents
+    (original,) = reproduced(model, make_batches(2, {1: "input"}))
     assert original.cause.evidence.startswith(replay(original.path, Unpacking()).evidence)  # Only a run has a dataset.
 
 
@@ -87,7 +87,7 @@ def test_a_batch_of_the_users_own_class():
 
     model = Unpacking()
     model.container = Rows
-    (original,) = guarded(model, make_batches(2, {1: "backward"})).incidents
+    (original,) = reproduced(model, make_batches(2, {1: "backward"}))
     assert original.cause.evidence.startswith(replay(original.path, Unpacking()).evidence)
 
 
@@ -99,7 +99,7 @@ def test_large_frozen_weights_are_left_out_and_checked(precision, monkeypatch):
         return model
 
     monkeypatch.setattr(reproduction, "MAX_FROZEN_BYTES", 100_000)
-    (original,) = guarded(adapted(), make_batches(2, {1: "forward"}), precision=precision).incidents
+    (original,) = reproduced(adapted(), make_batches(2, {1: "forward"}), precision=precision)
     assert Path(original.path, "reproduction.pt").stat().st_size < 50_000
     model = adapted()
     assert replay(original.path, model) == original.cause
@@ -119,7 +119,7 @@ def test_a_reproduction_holds_the_batch_and_not_the_dataset_around_it():
         def training_step(self, batch, batch_idx):
             return self.loss(batch[:3]) * batch[4].sum()
 
-    (original,) = guarded(WithExtras(), make_batches(2, {1: "forward"})).incidents
+    (original,) = reproduced(WithExtras(), make_batches(2, {1: "forward"}))
     assert Path(original.path, "reproduction.pt").stat().st_size < 100_000
     assert replay(original.path, WithExtras()) == original.cause
 
@@ -135,7 +135,7 @@ def test_only_so_many_incidents_keep_training_data(limit):
 
 @pytest.mark.parametrize("folder", ["run", "run[lr=1]"])
 def test_any_fsspec_url_will_do(folder, capsys):
-    guard = NanGuardCallback(dirpath=f"memory://bucket/{folder}", action="halt", patience=1)
+    guard = NanGuardCallback(dirpath=f"memory://bucket/{folder}", action="halt", patience=1, save_reproductions=1)
     with pytest.raises(RuntimeError) as raised:
         fit(Model(), make_batches(3, {1: "forward"}), guard)
     assert replay(guard.incidents[0].path, Model()) == guard.incidents[0].cause
@@ -194,7 +194,7 @@ def test_report_prints_every_incident_with_its_final_count(capsys):
     ],
 )
 def test_report_names_what_it_cannot_read_and_prints_the_rest(change, message, capsys):
-    first, _ = guarded(Model(), make_batches(4, {1: "input", 3: "forward"}), guard={"dirpath": "run"}).incidents
+    first, _ = reproduced(Model(), make_batches(4, {1: "input", 3: "forward"}), guard={"dirpath": "run"})
     path = Path(first.path, "incident.json")
     record = json.loads(path.read_text())
     change(record)

@@ -114,7 +114,7 @@ def test_where_no_sample_is_to_blame_it_skips():
 
 def test_too_many_replaced_samples_halt():
     loader = DataLoader(Table(64, dict.fromkeys(range(0, 64, 4), "input")), 8)
-    with pytest.raises(TrainingHaltedError, match=r"25.0% of the samples in the\s+last 17 steps") as halt:
+    with pytest.raises(TrainingHaltedError, match=r"25% of the samples in the\s+last 17 steps") as halt:
         train(loader, guard=REPLACE | {"max_fault_rate": 0.2, "fault_window": 20}, max_epochs=5)
     assert (halt.value.incident.cause.phase, len(halt.value.incident.samples)) == ("input", 16)
     assert halt.value.checkpoint_path is not None

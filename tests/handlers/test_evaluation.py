@@ -54,7 +54,8 @@ def test_on_its_own(stage, inference_mode, recwarn):
     made, guard = make_batches(7, {1: "forward", 3: "input", 5: "forward"}), NanGuardCallback()
     torch.testing.assert_close(run(guard), run(), rtol=0, atol=0, equal_nan=True)
     found = [(each.stage, each.batch_idx, each.count, each.cause.line, each.cause.rows) for each in guard.incidents]
-    assert found == [(stage, 1, 2, line_of("forward culprit"), (BAD_ROW,)), (stage, 3, 1, None, (BAD_ROW,))]
+    traced = (line_of("forward culprit"), (BAD_ROW,)) if stage == "validate" else (None, None)
+    assert found == [(stage, 1, 2, *traced), (stage, 3, 1, None, (BAD_ROW,))]
     assert (guard.stats.evaluation_faults, guard.stats.faults, guard.stats.steps) == (3, 0, 0)
     assert incidents.read(guard.incidents[0].path).stage == stage
     assert any("3 faults" in text for text in ours(recwarn))
@@ -73,7 +74,7 @@ def test_within_a_fit():
             if dataloader_idx:
                 self.log("score", self.loss(batch), batch_size=6, add_dataloader_idx=False)
 
-    guard = NanGuardCallback()
+    guard = NanGuardCallback(on_bad_samples="skip_step")
     trainer = run(guard, LambdaCallback(on_validation_batch_end=lambda *args: pickle.dumps(guard)))
     assert_identical(training_state(trainer), training_state(run()))
     (incident,) = guard.incidents
@@ -85,7 +86,7 @@ def test_within_a_fit():
 def test_the_same_cause_in_training_is_another_incident():
     made, guard = make_batches(3, {1: "forward"}), NanGuardCallback()
     make_trainer(guard).fit(Evaluating(), loader(made), loader(made))
-    assert [(each.stage, each.action) for each in guard.incidents] == [("train", "skip"), ("validate", "warn")]
+    assert [(each.stage, each.action) for each in guard.incidents] == [("train", "skip"), ("validate", "skip")]
 
 
 def test_a_fused_path_that_only_evaluation_takes():
@@ -159,7 +160,7 @@ def test_an_exception_carries_the_report(sanity_steps):
         def validation_step(self, batch, batch_idx):
             torch.distributions.Normal(self.net(batch[0]), 1.0, validate_args=True)
 
-    guard = NanGuardCallback()
+    guard = NanGuardCallback(catch_errors=False)
     trainer = make_trainer(guard, num_sanity_val_steps=sanity_steps)
     with pytest.raises(ValueError, match="Expected parameter loc") as raised:
         trainer.fit(Raising(), loader(make_batches(2)), loader(make_batches(2, {1: "input"})))
@@ -212,7 +213,7 @@ def test_a_file_that_the_step_writes_ends_with_its_real_results(stage):
     note = were_real.append
     assert evaluate(Writing(), make_batches(3, {1: "input"}), stage).incidents[0].cause.rows == (BAD_ROW,)
     assert torch.load("1.pt", weights_only=True)[BAD_ROW].isnan()
-    assert all(were_real) == (stage == "predict")
+    assert all(were_real) == (stage != "validate")
 
 
 @pytest.mark.parametrize(
@@ -261,11 +262,11 @@ def test_a_step_that_draws_its_own_batches():
 
 def test_a_step_that_adapts_the_model_with_an_optimizer_of_its_own():
     class Adapts(Model):
-        def on_test_start(self):
+        def on_validation_start(self):
             self.own = torch.optim.Adam(self.parameters(), 0.01)
             self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.own, 0.9)
 
-        def test_step(self, batch, batch_idx):
+        def validation_step(self, batch, batch_idx):
             with torch.enable_grad():
                 self.own.zero_grad()
                 self.net(batch[0]).square().mean().backward()
@@ -274,8 +275,8 @@ def test_a_step_that_adapts_the_model_with_an_optimizer_of_its_own():
             return self.loss(batch)
 
     guard, model, plain = NanGuardCallback(), Adapts(), Adapts()
-    make_trainer(guard, inference_mode=False).test(model, loader(made := make_batches(6, {2: "forward"})))
-    make_trainer(inference_mode=False).test(plain, loader(made))
+    make_trainer(guard, inference_mode=False).validate(model, loader(made := make_batches(6, {2: "forward"})))
+    make_trainer(inference_mode=False).validate(plain, loader(made))
     assert guard.incidents[0].cause.op == "log"
     for state in (lambda each: each.state_dict(), lambda each: each.own.state_dict()):
         assert_identical(state(model), state(plain))

@@ -66,8 +66,8 @@ def an_error_that_the_ranks_cannot_skip_carries_the_report(rank):
 
 def a_nan_gradient_on_one_rank_is_no_overflow(rank):
     made, guard = rank.batches(8, {4: "backward"}), NanGuardCallback()
-    expected = rank.train(Model(), without(made, [4]), plugins=[amp()])
-    assert_identical(rank.train(Model(), made, guard, plugins=[amp()]), expected)
+    expected = rank.train(Model(), without(made, [4]), plugins=[amp(1.0)])
+    assert_identical(rank.train(Model(), made, guard, plugins=[amp(1.0)]), expected)
     assert (guard.incidents[0].cause.rank, guard.incidents[0].cause.op, guard.stats.overflows) == (1, "sqrt", 0)
 
 

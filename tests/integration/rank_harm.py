@@ -5,7 +5,6 @@ import math
 import os
 import signal
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,10 +18,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_nanguard import NanGuardCallback, is_replaying
-from tests.handlers.test_rehearsal import InClipping
-from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, one_line, without
+from tests.helpers import Model, Sabotage, adam, assert_identical, at_batch, is_finite, rolled_back, without
 from tests.integration.rank_setup import Gathering, Syncing
-from tests.recovery.test_rising_losses import Outplayed, restored_step
 from tests.runtime.test_written_weights import in_place, quantizing
 
 
@@ -137,7 +134,7 @@ def powersgd_forgets_skipped_and_rolled_back_steps(rank):
         return rank.train(model, made, *callbacks, strategy=Compressing())
 
     made, guard = rank.batches(14, {4: "input"}), NanGuardCallback(snapshot_every_n_steps=3)
-    assert_identical(run(made, guard, Sabotage([10])), run(without(made, [4, 7, 8, 9, 10, 11])))
+    assert_identical(run(made, guard, Sabotage([10])), run(without(made, [4, *rolled_back(guard, 11)])))
     assert (guard.stats.faults, guard.stats.rollbacks) == (2, 1)
 
 
@@ -173,20 +170,6 @@ def a_streak_of_bad_data_on_one_rank_costs_no_progress(rank):
     assert guard.stats.rollbacks == 0
 
 
-def a_learning_rate_that_jumps_on_one_rank(rank):
-    def glitch(optimizer):
-        return LambdaLR(optimizer, lambda step: 1e30 if (step, rank.rank) == (42, 0) else 1)
-
-    made, guard = rank.batches(45), NanGuardCallback(patience=2, save_reproductions=0)
-    actual = rank.train(Syncing(adam, glitch), made, guard)
-    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:42])[:-1])
-
-
-def gradients_that_the_module_cleans(rank):
-    made, guard = rank.batches(8, dict.fromkeys(range(2, 8), "backward")), NanGuardCallback(fault_window=2)
-    assert_identical(rank.train(InClipping(), made, guard), rank.train(InClipping(), without(made, [2, 3])))
-
-
 def a_parameter_that_the_step_writes_to_on_one_rank(rank):
     def make():
         return quantizing(Model, lambda model, mean: rank.rank and in_place(model, mean))
@@ -196,51 +179,40 @@ def a_parameter_that_the_step_writes_to_on_one_rank(rank):
     assert_identical(actual, rank.train(make(), without(made, [3]), max_epochs=2))
 
 
-def a_fault_on_one_rank_while_the_loss_is_high(rank):
-    made, guard = rank.batches(20, {18: "forward"}), NanGuardCallback(save_reproductions=0)
-    made[12:] = [(x, 100 * y, gate) for x, y, gate in made[12:]]
-    assert_identical(rank.train(Gathering(adam), made, guard), rank.train(Gathering(adam), without(made, [18])))
-    assert [(incident.cause.op, incident.cause.rank) for incident in guard.incidents] == [("log", 1)]
+def a_lost_run_is_rolled_back(rank):
+    def kick(optimizer):
+        return LambdaLR(optimizer, lambda step: 300 if step == 30 else 0.1 if step > 30 else 1)
+
+    made, guard = rank.batches(50), NanGuardCallback()
+    actual = rank.train(Syncing(adam, kick), made, guard)
+    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:25])[:-1])
+    rank.assert_all_agree((guard.stats, list(map(str, guard.incidents))))
 
 
-def the_ranks_look_for_a_rival_together(rank):
-    steps = {}
-    for culprit in ("rival", "itself"):
-        guard, strategy = NanGuardCallback(snapshot_every_n_steps=10), DDPStrategy(find_unused_parameters=True)
-        rank.train(Outplayed(30, culprit), rank.batches(80), Sabotage([75]), guard, strategy=strategy)
-        steps[culprit] = restored_step(guard)
-    rank.assert_all_agree(steps)
-    assert steps["itself"] < 30 < steps["rival"]
+def gradients_that_the_module_cleans(rank):
+    class Cleans(Syncing):
+        def configure_gradient_clipping(self, optimizer, **options):
+            for gradient in (weight.grad for weight in self.parameters() if weight.grad is not None):
+                getattr(gradient, "_local_tensor", gradient).nan_to_num_(0, 0, 0)
 
-
-def a_margin_loss_that_has_no_mistakes_left(rank):
-    class Mines(Gathering):
-        def loss(self, batch):
-            self.all_gather(batch[0])
-            margins = 1 - self.net(batch[0])
-            return margins[margins > 0].mean()
-
-    guard = NanGuardCallback(fault_window=10, save_reproductions=0)
-    rank.train(Mines(partial(adam, lr=0.1)), rank.batches(30), guard)
-    assert (guard.stats.rollbacks, "as well as any" in one_line(guard.incidents[0])) == (0, True)
+    made, guard = rank.batches(6, {2: "backward", 3: "backward"}), NanGuardCallback()
+    assert_identical(rank.train(Cleans(), made, guard), rank.train(Cleans(), made))
+    assert guard.stats.faults == 0
 
 
 EVERYWHERE = [
-    a_margin_loss_that_has_no_mistakes_left,
-    a_fault_on_one_rank_while_the_loss_is_high,
-    a_learning_rate_that_jumps_on_one_rank,
+    a_lost_run_is_rolled_back,
+    gradients_that_the_module_cleans,
     a_signal_on_one_rank_during_a_joint_replay,
     an_empty_mean_on_one_rank_is_applied,
     a_streak_of_bad_data_on_one_rank_costs_no_progress,
 ]
 UNDER_DDP = [
     a_parameter_that_the_step_writes_to_on_one_rank,
-    gradients_that_the_module_cleans,
     signals_on_either_side_of_a_diagnosis,
     signals_during_and_after_a_check_of_the_weights,
     an_error_on_one_rank_still_saves_on_exception,
     a_precision_context_that_holds_a_collective,
     powersgd_forgets_skipped_and_rolled_back_steps,
     zero_redundancy_optimizer,
-    the_ranks_look_for_a_rival_together,
 ]

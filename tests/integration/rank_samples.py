@@ -1,9 +1,11 @@
 """Scenarios for two ranks, whose bad samples fall to either."""
 
+import math
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from tests.helpers import adam, assert_identical, make_trainer
@@ -17,6 +19,17 @@ class Sharded(Reader):
 
     def training_step(self, batch, batch_idx):
         self.log("loss", loss := self.loss(batch), on_epoch=True, sync_dist=True, batch_size=len(batch["x"]))
+        return loss
+
+
+class Validated(Sharded):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True, batch_size=len(batch["x"]))
+
+
+class Raising(Validated):
+    def loss(self, batch):
+        torch.distributions.Normal(loss := super().loss(batch), 1, validate_args=True)
         return loss
 
 
@@ -49,17 +62,26 @@ def too_many_replaced_samples_halt_every_rank(rank):
 
 
 def an_outlier_on_one_rank(rank):
-    table, guard = Table(320), NanGuardCallback(rollback_on_spike=True)
+    table, guard = Table(320), NanGuardCallback()
     table.y[77] = 1e6
     train(rank, table, guard)
     assert (guard.incidents[0].cause.phase, guard.stats.skipped_steps, guard.stats.rollbacks) == ("outlier", 2, 0)
     assert named(guard) == ([77] if rank.strategy == "ddp" else [])
 
 
-def samples_of_validation(rank):
-    train(rank, Table(16), guard := NanGuardCallback(), DataLoader(Table(32, {4: "input", 19: "input"}), 8))
-    assert named(guard) == [4, 19]
+def samples_are_left_out_of_validation(rank):
+    """One is in a rank's first batch, where DDP sends the buffers. With sharded weights its whole batch goes."""
+    data = Table(32, {0: "input", 19: "input"})
+    data.gate[0, 0] = -1
+    for kind in (Validated, Raising) if rank.strategy == "ddp" else (Validated,):
+        trainer = make_trainer(guard := NanGuardCallback(), strategy=rank.new_strategy(), devices=2)
+        trainer.fit(model := kind(batch_norm=True), DataLoader(Table(16), 8), DataLoader(data, 8))
+        rank.assert_all_agree((score := trainer.callback_metrics["val_loss"].item(), guard.stats))
+        assert (math.isfinite(score), guard.stats.left_out_samples) == (True, 2 if rank.strategy == "ddp" else 16)
+    if rank.strategy == "ddp":
+        others = default_collate([data[index] for index in range(32) if index not in (0, 19)])
+        assert (named(guard), score) == ([0, 19], pytest.approx(model.eval().loss(others).item()))
 
 
-EVERYWHERE = [samples_are_named_and_replaced, an_outlier_on_one_rank]
-UNDER_DDP = [too_many_replaced_samples_halt_every_rank, samples_of_validation]
+EVERYWHERE = [samples_are_named_and_replaced, an_outlier_on_one_rank, samples_are_left_out_of_validation]
+UNDER_DDP = [too_many_replaced_samples_halt_every_rank]

@@ -13,7 +13,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedError, is_replaying, replay
 from lightning_nanguard.core.console import UnguardedWarning
@@ -29,7 +31,6 @@ from tests.helpers import (
     line_of,
     loader,
     make_batches,
-    one_line,
     read_scalars,
     training_state,
     without,
@@ -63,7 +64,7 @@ class FailingReplay(Syncing):
 
 def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
     faults = {0: "backward", 3: "forward", 6: "input"}
-    made, guard = rank.batches(9, faults, on=guilty), NanGuardCallback(snapshot_every_n_steps=2)
+    made, guard = rank.batches(9, faults, on=guilty), NanGuardCallback(snapshot_every_n_steps=2, save_reproductions=1)
     expected = rank.train(kind(adam, batch_norm=True), without(made, faults), **options)
     assert_identical(
         rank.train(kind(adam, batch_norm=True), without(made, faults), NanGuardCallback(), **options), expected
@@ -126,7 +127,7 @@ class RuinOneRank(pl.Callback):
 def rollback(rank):
     made, guard = rank.batches(9), NanGuardCallback(snapshot_every_n_steps=2)
     actual = rank.train(Syncing(adam), made, guard, RuinOneRank())
-    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:2] + made[6:])[:-1])
+    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:4] + made[6:])[:-1])
     assert (guard.stats.rollbacks, guard.incidents[0].cause.rank) == (1, 1)
 
 
@@ -194,44 +195,39 @@ def one_small_all_reduce_a_step(rank):
         profiler = torch.profiler.profile()
 
         def switch(trainer, *args):
-            {2: profiler.start, 62: profiler.stop}.get(trainer.global_step, lambda: None)()
+            {52: profiler.start, 72: profiler.stop}.get(trainer.global_step, lambda: None)()
 
-        rank.train(Syncing(batch_norm=True), rank.batches(63), LambdaCallback(on_train_batch_start=switch), *callbacks)
+        rank.train(Syncing(batch_norm=True), rank.batches(73), LambdaCallback(on_train_batch_start=switch), *callbacks)
         events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes far longer than the fit.
         return Counter(event.name() for event in events if event.name().startswith("c10d::"))
 
-    assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 60}
-
-
-def ddp_from_wrecked_weights(rank):
-    for kind in (Syncing, Gathering):
-        model, path = kind(), ""
-        for weight in model.parameters():
-            weight.data.fill_(1e30)
-        try:
-            rank.train(model, rank.batches(4), NanGuardCallback())
-        except TrainingHaltedError as error:
-            path = error.checkpoint_path
-        assert path is None
+    assert collectives(NanGuardCallback()) - collectives() == {"c10d::allreduce_": 20}
 
 
 def a_start_at_which_every_step_fails(rank):
-    for is_wrecked in (True, False):
-        model, error = Syncing(), None
-        made = rank.batches(4, {} if is_wrecked else dict.fromkeys(range(4), "forward"))
-        model.net[-1].weight.data *= 1e30 if is_wrecked else 1
-        try:
-            rank.train(model, made, NanGuardCallback(patience=3))
-        except TrainingHaltedError as raised:
-            error = raised
-        assert (error.checkpoint_path is None) == ("with random weights" in one_line(error)) == is_wrecked
+    with pytest.raises(TrainingHaltedError, match="none of the 4 steps"):
+        rank.train(Syncing(), rank.batches(4, dict.fromkeys(range(4), "forward")), NanGuardCallback(patience=3))
 
 
-def a_short_fit_with_a_wrecked_start(rank):
-    for model in (Syncing(), Gathering()):
-        model.net[-1].weight.data *= 1e30
-        with pytest.raises(TrainingHaltedError, match="without an applied step"):
-            rank.train(model, rank.batches(4, {3: "input"}), NanGuardCallback())
+def fsdp2_with_partial_gradients(rank):
+    """Under sequence parallelism a norm layer's gradients are partial sums, whose norms do not add up."""
+
+    class Split(Model):
+        def configure_model(self):
+            self.net = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 16), torch.nn.Linear(16, 4))
+            plan = [SequenceParallel(sequence_dim=0), ColwiseParallel(input_layouts=Shard(0)), RowwiseParallel()]
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], dict(zip("012", plan, strict=True)))
+
+        def loss(self, batch):
+            return (self.net(batch[0].chunk(2)[rank.rank]) - batch[1]).square().mean()
+
+        def on_before_optimizer_step(self, optimizer):
+            norms.append(math.hypot(*(weight.grad.full_tensor().norm() for weight in self.parameters())))
+
+    norms, logger = [], TensorBoardLogger("parallel", version=0)
+    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    rank.train(Split(), make_batches(1), NanGuardCallback(), strategy=strategy, logger=logger, log_every_n_steps=1)
+    assert rank.rank or read_scalars(logger.log_dir)["nanguard/grad_norm"][0] == pytest.approx(norms[0], rel=1e-4)
 
 
 def ddp_with_a_static_graph(rank):
@@ -269,7 +265,6 @@ EVERYWHERE = [
     rollback_after_validation,
     halt_and_resume,
     a_start_at_which_every_step_fails,
-    a_short_fit_with_a_wrecked_start,
     no_ruined_checkpoint,
     an_unwritable_halt_checkpoint,
     the_logged_norm_is_the_whole_models,
@@ -281,7 +276,6 @@ EVERYWHERE = [
 SCENARIOS = {
     "ddp": [
         *EVERYWHERE,
-        ddp_from_wrecked_weights,
         ddp_with_a_static_graph,
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,
@@ -290,7 +284,7 @@ SCENARIOS = {
         *rank_samples.UNDER_DDP,
     ],
     "fsdp": EVERYWHERE,
-    "fsdp2": EVERYWHERE,
+    "fsdp2": [*EVERYWHERE, fsdp2_with_partial_gradients],
 }
 
 

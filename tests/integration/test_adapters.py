@@ -204,10 +204,8 @@ def test_manual_accumulation_and_clipping_by_value():
                 self.optimizers().zero_grad()
 
     made, guard = make_batches(6, {2: "forward"}), NanGuardCallback()
-    assert_identical(
-        training_state(fit(Clipping(), made, guard)), training_state(fit(Clipping(), without(made, [2, 3])))
-    )
-    assert (guard.stats.steps, guard.incidents[0].total_batch_idx) == (3, 2)
+    assert_identical(training_state(fit(Clipping(), made, guard)), training_state(fit(Clipping(), made)))
+    assert (guard.stats.steps, guard.stats.faults) == (3, 0)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
@@ -227,7 +225,7 @@ def test_a_fault_in_the_second_optimizer_is_replayed_without_a_step(precision):
             self.log("after", 1.0)
 
     def run(diagnose):
-        guard = NanGuardCallback(diagnose=diagnose)
+        guard = NanGuardCallback(diagnose=diagnose, save_reproductions=1)
         made = make_batches(9, dict.fromkeys(range(3, 6), "forward"))
         trainer = fit(SecondFails(), made, guard, precision=precision)
         assert (guard.stats.steps, guard.stats.faults, guard.stats.rollbacks, trainer.global_step) == (9, 3, 0, 18)
@@ -397,7 +395,7 @@ def test_the_pytorch_lightning_namespace():
         if batch_idx == 4:
             module.net[0].bias.data.fill_(math.nan)
 
-    guard = NanGuardCallback()
+    guard = NanGuardCallback(save_reproductions=1)
     others = [GradientMonitor(), ActivationMonitor(), KeepInFloat32(modules=["gate"])]
     others.append(pytorch_lightning.callbacks.LambdaCallback(on_train_batch_end=ruin))
     board = pytorch_lightning.loggers.TensorBoardLogger("logs")

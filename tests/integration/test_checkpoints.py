@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import Model, Sabotage, at_batch, fit, guarded, halted, held_out_loss, make_batches, one_line
@@ -88,7 +89,7 @@ class WithACodebook(Model):
         return super().loss(batch)
 
 
-@pytest.mark.parametrize(("kind", "is_clean"), [(Model, True), (Counting, False), (WithACodebook, False)])
+@pytest.mark.parametrize(("kind", "is_clean"), [(Model, True), (Counting, True), (WithACodebook, False)])
 def test_no_trace_is_claimed_only_where_there_is_none(kind, is_clean):
     (incident,) = guarded(kind(), make_batches(4, {2: "input"})).incidents
     assert ("left no trace" in one_line(incident)) == is_clean
@@ -122,4 +123,18 @@ def test_an_exception_before_the_rollback_saves_no_wrecked_weights(wrecks, saved
     made = make_batches(12, {7: "forward", 8: "forward"})
     with pytest.raises(KeyError):
         guarded(Model(), made, Sabotage(wrecks, 1e30), at_batch(9, interrupt, "on_train_batch_start"), saver)
-    assert max(torch.load(path, weights_only=True)["global_step"] for path in Path("saved").iterdir()) == saved_at
+    assert max(torch.load(path, weights_only=True)["global_step"] for path in Path("saved").glob("*.ckpt")) == saved_at
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_halt_under_asynchronous_writes(is_full):
+    class Disk(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            if is_full:
+                raise OSError(28, "No space left on device")
+            super().save_checkpoint(*args, **kwargs)
+
+    keywords = {"action": "halt", "patience": 1, "dirpath": "out"}
+    error = halted(Model(), make_batches(6, {4: "input"}), guard=keywords, plugins=[AsyncCheckpointIO(Disk())])
+    assert error.checkpoint_path is None if is_full else Path(error.checkpoint_path).exists()

@@ -15,7 +15,7 @@ from lightning_nanguard import NanGuardCallback
 from tests.helpers import ROOT, Model, Sabotage, assert_identical, is_finite, loader, make_batches, make_trainer
 from tests.integration.ranks import SCENARIOS
 
-TIMEOUT = 400
+TIMEOUT = 200
 
 
 @functools.cache

@@ -103,7 +103,7 @@ def test_it_is_skipped_without_a_trace_and_explained(criterion):
     def run(made, *callbacks):
         return training_state(fit(Raising(criterion, optimizer=adam, scheduler=decaying), made, *callbacks))
 
-    made, guard = make_batches(6, {0: "input", 4: "input"}), NanGuardCallback()
+    made, guard = make_batches(6, {0: "input", 4: "input"}), NanGuardCallback(save_reproductions=1)
     assert_identical(run(made, guard), run(without(made, [0, 4])))
     (incident,) = guard.incidents
     assert (incident.count, incident.action, incident.cause.phase, incident.cause.rows) == (

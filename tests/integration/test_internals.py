@@ -139,3 +139,19 @@ def test_every_name_is_pinned_here():
     source = Path(__file__).read_text()
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(internals), re.MULTILINE)
     assert [name for name in defined if f"internals.{name}" not in source] == []
+
+
+def test_empty_result_and_later_attributes():
+    class Logs(Model):
+        def __init__(self, size=1):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def validation_step(self, batch, batch_idx):
+            self.log("score", float(batch_idx), batch_size=1)
+            if not batch_idx:
+                internals.empty_result(*internals.logged_results(self.trainer, validating=True).values())
+
+    (trainer := make_trainer()).fit(model := Logs(), loader(make_batches(1)), loader(make_batches(3)))
+    assert trainer.callback_metrics["score"] == 1.5
+    assert set(internals.LATER_ATTRIBUTES) <= vars(model).keys()

@@ -121,7 +121,9 @@ def test_reloaded_loaders_and_old_iterators_are_freed():
             gc.collect()
             alive.append(sum(each() is not None for each in made))
 
-    guard = train(None, model=Reloads(), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    guard = train(
+        None, model=Reloads(), guard={"on_bad_samples": "skip_step"}, max_epochs=3, reload_dataloaders_every_n_epochs=1
+    )
     assert alive == [1, 1, 1]
     assert [line["count"] for line in listed()] == [3, 3]
     assert named(guard) == [5, 41]
@@ -149,11 +151,11 @@ def test_evaluation_with_several_loaders(stage):
     for _ in range(2):
         getattr(make_trainer(guard), stage)(Reader(), loaders)
     found = [(line["stage"], line["loader"], line["index"], line["count"]) for line in listed()]
-    if stage == "predict":  # It is never given an altered batch, so a finite sample cannot be tested.
+    if stage != "validate":  # It is never called again, so a finite sample cannot be tested.
         assert found == [(stage, 0, 3, 2)]
     else:
         assert found == [(stage, 0, 3, 2), (stage, 1, 17, 2)]
-    assert [incident.samples for incident in guard.incidents] == [(3,), () if stage == "predict" else (17,)]
+    assert [incident.samples for incident in guard.incidents] == [(3,), (17,) if stage == "validate" else ()]
 
 
 def test_batches_of_one_sample():

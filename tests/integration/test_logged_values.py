@@ -44,13 +44,15 @@ def test_a_run_without_a_rollback_has_only_its_own_metrics():
 
 @pytest.mark.parametrize("kind", [Model, Logging])
 def test_a_sweep_sees_the_rollbacks_and_the_cut(kind, recwarn):
-    trainer = fit(kind(), make_batches(8), NanGuardCallback(), Sabotage([2, 5]), max_epochs=2)
+    trainer = fit(kind(), make_batches(8), NanGuardCallback(rollback_lr_factor=0.5), Sabotage([2, 5]), max_epochs=2)
     assert published(trainer) == {"nanguard/rollbacks": 2, "nanguard/lr_factor": 0.5, "nanguard/min_lr_factor": 0.5}
     assert "2 rollbacks. The learning rate was cut to as little as 0.5" in ours(recwarn)[-1]
 
 
 def test_a_cut_that_was_lifted_still_shows_also_after_a_resume():
-    trainer = fit(Logging(), make_batches(12), NanGuardCallback(rollback_reset_steps=4), Sabotage([2, 5]))
+    trainer = fit(
+        Logging(), make_batches(12), NanGuardCallback(rollback_reset_steps=4, rollback_lr_factor=0.5), Sabotage([2, 5])
+    )
     trainer.save_checkpoint("saved.ckpt")
     resumed = fit(Logging(), make_batches(12), NanGuardCallback(), ckpt_path="saved.ckpt", max_epochs=2)
     expected = {"nanguard/rollbacks": 2, "nanguard/lr_factor": 1, "nanguard/min_lr_factor": 0.5}
@@ -59,4 +61,4 @@ def test_a_cut_that_was_lifted_still_shows_also_after_a_resume():
 
 def test_the_last_line_tells_of_a_rollback_that_no_faulty_step_led_to(caplog):
     fit(Model(), make_batches(4), NanGuardCallback(), Sabotage([3]))
-    assert "0 routine overflows, 1 rollback." in caplog.messages[-1]
+    assert "0 overflows, 1 rollback." in caplog.messages[-1]

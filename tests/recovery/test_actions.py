@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -29,6 +28,7 @@ from tests.helpers import (
     is_finite,
     loader,
     make_batches,
+    one_line,
     ours,
     sgd,
     training_state,
@@ -43,13 +43,13 @@ def checkpoints():
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_rollback_restores_the_newest_verified_state_and_time_goes_on(precision):
+def test_a_rollback_restores_the_best_snapshot_and_time_goes_on(precision):
     history, guard = History(), NanGuardCallback(**QUICK)
     model = Model(adam, decaying, batch_norm=True)
     plugins = {"plugins": [amp(4.0, growth_interval=7)]} if precision == "16-mixed" else {"precision": precision}
     trainer = fit(model, make_batches(25), guard, Sabotage([17]), history, **plugins)
 
-    restored, snapshot, before = history.states[19], history.states[10], history.states[18]
+    restored, snapshot, before = history.states[19], history.states[15], history.states[18]
     assert_identical(restored["model"], snapshot["model"])
     assert_identical(restored["optimizers"][0]["state"], snapshot["optimizers"][0]["state"])
     assert restored["scaler"] == snapshot["scaler"]
@@ -61,7 +61,7 @@ def test_finite_wrecked_weights_roll_back_after_patience_and_the_report_says_why
     guard = guarded(Model(), make_batches(25), Sabotage([12], 1e30), guard=QUICK)
     (incident,) = guard.incidents
     assert (guard.stats.faults, guard.stats.rollbacks, incident.count, incident.action) == (3, 1, 3, "rollback")
-    assert str(incident).startswith("NanGuard: an update wrecked the weights")
+    assert str(incident).startswith("NanGuard: the run diverged")
 
 
 def test_a_wreck_that_shows_in_few_rows_is_not_blamed_on_their_data():
@@ -81,28 +81,32 @@ def test_a_wreck_that_shows_in_few_rows_is_not_blamed_on_their_data():
 
     batches = [torch.tensor([1.0, *[-1.0] * 7]).roll(shift) for shift in range(25)]
     (incident,) = guarded(Counts(), batches, guard=QUICK).incidents
-    assert (incident.action, len(incident.cause.rows)) == ("rollback", 1)
+    assert (incident.action, incident.cause.phase, incident.samples) == ("rollback", "divergence", ())
     saved = Path(incident.path, "report.md").read_text()
-    assert "NanGuard: an update wrecked the weights, and then `exp`" in saved
     assert "Look at the data" not in saved
 
 
-def test_each_repeat_goes_further_back_until_the_run_halts():
-    history = History()
-    error = halted(Model(), make_batches(60), Sabotage([42, 44, 46, 48]), history, guard={"snapshot_every_n_steps": 10})
-    assert_identical(history.states[44]["model"], history.states[30]["model"])
-    assert_identical(history.states[46]["model"], history.states[20]["model"])
-    assert_identical(history.states[48]["model"], history.states[20]["model"])
-    assert "the limit of 3 rollbacks is reached" in " ".join(str(error).split())
-
-
 @pytest.mark.parametrize("diagnose", [True, False])
-def test_a_halt_takes_back_the_progress_that_the_repeats_gave_up(diagnose):
-    model, history, keywords = Model(), History(), {"snapshot_every_n_steps": 15, "diagnose": diagnose}
-    error = halted(model, make_batches(60), Sabotage([48, 50, 52, 54]), history, guard=keywords)
-    assert_identical(history.states[52]["model"], history.states[15]["model"])
+def test_a_halt_after_the_last_rollback_keeps_the_best_snapshot(diagnose):
+    model, history = Model(), History()
+    keywords = {"snapshot_every_n_steps": 15, "diagnose": diagnose, "dirpath": "out"}
+    error = halted(model, make_batches(50), Sabotage([38, 40, 42, 44]), history, guard=keywords)
+    assert "the limit of 3 rollbacks is reached" in one_line(error)
     assert_identical(model.state_dict(), history.states[30]["model"])
     assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], model.state_dict())
+
+
+@pytest.mark.parametrize(("steps", "faults"), [(20, 20), (99, 51)])
+def test_a_fit_in_which_no_step_is_applied_halts_and_saves_nothing(steps, faults):
+    error = halted(Model(), make_batches(steps, dict.fromkeys(range(steps), "forward")), guard={"dirpath": "out"})
+    assert (error.incident.count, error.incident.cause.op, error.checkpoint_path) == (faults, "log", None)
+
+
+def test_without_a_replay_the_scale_sinks_to_its_minimum():
+    history, made = History(), make_batches(60, dict.fromkeys(range(3, 60), "backward"))
+    keywords = {"action": "halt", "patience": 2, "min_loss_scale": 0.4, "diagnose": False}
+    halted(Model(), made, history, guard=keywords, plugins=[amp(4.0)])
+    assert [state["scaler"]["scale"] for state in history.states[3:]] == pytest.approx([4, 2, 1, 0.5, 0.4, 0.4])
 
 
 SCHEDULERS = {
@@ -129,9 +133,9 @@ class Rates(pl.Callback):
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_the_cut_holds_under_any_scheduler_and_is_lifted(scheduler):
     rates, made = Rates(), make_batches(30)
-    guard = NanGuardCallback(rollback_reset_steps=8)
+    guard = NanGuardCallback(rollback_reset_steps=8, rollback_lr_factor=0.5)
     trainer = fit(Model(scheduler=SCHEDULERS[scheduler]), made, guard, Sabotage([2, 5, 8]), rates)
-    assert list(rates.factors.values()) == [1] * 7 + [0.5] * 3 + [0.25] * 8 + [1] * 12
+    assert list(rates.factors.values()) == pytest.approx([1] * 7 + [0.5] * 3 + [0.25] * 8 + [0.5] * 8 + [1] * 4)
     plain = fit(Model(scheduler=SCHEDULERS[scheduler]), made[:27])
     assert trainer.optimizers[0].param_groups[0]["lr"] == plain.optimizers[0].param_groups[0]["lr"]
 
@@ -144,7 +148,7 @@ def test_the_guards_state_survives_a_resume():
 
     rates, second = Rates(), NanGuardCallback(patience=4)
     fit(Model(), made, second, rates, ckpt_path="saved.ckpt", max_epochs=2)
-    assert set(rates.factors.values()) == {0.5}
+    assert list(rates.factors.values()) == pytest.approx([0.1] * 10)
     assert (second.stats.steps, second.stats.faults, second.stats.rollbacks) == (20, 4, 2)
     assert [incident.cause for incident in second.incidents] == [incident.cause for incident in first.incidents]
     assert second.incidents[0].count == 2
@@ -174,13 +178,6 @@ def test_a_mask_that_every_batch_holds_does_not_rule_out_a_rollback():
     assert guarded(Masked(), made, Sabotage([7], 1e30), guard=QUICK).stats.rollbacks == 1
 
 
-def test_with_no_applied_step_to_undo_it_halts():
-    error = halted(Model(), make_batches(20, dict.fromkeys(range(20), "forward")))
-    assert error.incident.count == 10
-    assert "no applied step to undo" in " ".join(str(error).split())
-    assert "earlier checkpoint" not in " ".join(str(error).split())
-
-
 def test_a_resumed_run_skips_a_streak_that_it_begins_with(tmp_path):
     made, model, plain = make_batches(30, dict.fromkeys(range(15), "forward")), Model(), Model()
     fit(Model(), made[15:], NanGuardCallback()).save_checkpoint(tmp_path / "last.ckpt")
@@ -191,7 +188,7 @@ def test_a_resumed_run_skips_a_streak_that_it_begins_with(tmp_path):
 
 def test_the_halt_checkpoint_resumes():
     model, made = Model(adam, decaying), make_batches(20, dict.fromkeys(range(5, 8), "forward"))
-    error = halted(model, made, guard={"action": "halt", "patience": 3}, min_steps=15)
+    error = halted(model, made, guard={"action": "halt", "patience": 3, "dirpath": "out"}, min_steps=15)
     assert repr(error.checkpoint_path) in str(error)
     assert str(error.incident) in str(error)
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
@@ -332,15 +329,7 @@ def test_validation_never_sees_ruined_weights():
     assert trainer.callback_metrics["val_loss"].isfinite()
 
 
-@pytest.mark.parametrize(("fits", "goes_back_to"), [(1.5, 15), (2.5, 10), (100, 10)])
-def test_fewer_snapshots_are_kept_where_fewer_fit(fits, goes_back_to):
-    history = History()
-    guard = NanGuardCallback(snapshot_every_n_steps=5, max_snapshot_gb=fits * SNAPSHOT_GB)
-    fit(Model(), make_batches(22), guard, Sabotage([17]), history)
-    assert_identical(history.states[19]["model"], history.states[goes_back_to]["model"])
-
-
-@pytest.mark.parametrize("fits", [0, 0.75])  # The second holds the weights alone, until the optimizer has state.
+@pytest.mark.parametrize("fits", [0.1, 0.75])  # The second holds the weights alone, until the optimizer has state.
 @pytest.mark.unguarded
 def test_where_no_snapshot_fits_it_warns_once_and_halts(fits, recwarn):
     error = halted(
@@ -349,49 +338,3 @@ def test_where_no_snapshot_fits_it_warns_once_and_halts(fits, recwarn):
     assert sum("no snapshot fits" in text for text in ours(recwarn)) == 1
     assert error.checkpoint_path is None
     assert "weights are of no use" in " ".join(str(error).split())
-
-
-def test_the_scale_is_clamped_to_its_minimum():
-    history = History()
-    made = make_batches(60, dict.fromkeys(range(3, 60), "backward"))
-    keywords = {"action": "halt", "patience": 99, "min_loss_scale": 0.1, "diagnose": False}
-    error = halted(Model(), made, history, guard=keywords, plugins=[amp(8.0)])
-    assert [state["scaler"]["scale"] for state in history.states[3:]] == [8, 4, 2, 1, 0.5, 0.25, 0.125]
-    assert torch.load(error.checkpoint_path, weights_only=True)["MixedPrecision"]["scale"] == pytest.approx(0.1)
-    assert error.incident.count == 4
-
-
-def test_a_finite_climb_warns_once_and_no_snapshot_from_it_is_used(recwarn):
-    def steepen(trainer, *args):
-        trainer.optimizers[0].param_groups[0]["lr"] = 0.02 if not 40 <= trainer.global_step < 100 else 1.2
-
-    history, guard = History(), NanGuardCallback(snapshot_every_n_steps=5, patience=1, max_rollbacks=99)
-    model = Model(partial(sgd, momentum=0))
-    fit(model, make_batches(130), LambdaCallback(on_train_batch_start=steepen), guard, history)
-    assert sum("climbed by orders of magnitude" in text for text in ours(recwarn)) == 1
-    incident = guard.incidents[0]
-    assert incident.cause.phase == "divergence"
-    assert max(weight.abs().max() for weight in history.states[incident.total_batch_idx + 1]["model"].values()) < 5
-
-
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_rollback_on_spike_acts_while_the_loss_is_finite(precision):
-    model = Model()
-    guard = guarded(
-        model, make_batches(60), Sabotage([40], 1e4), guard={"rollback_on_spike": True}, precision=precision
-    )
-    assert (guard.stats.faults, guard.stats.rollbacks, guard.incidents[0].cause.phase) == (0, 1, "divergence")
-    assert model.loss(make_batches(1)[0]) < 1
-
-
-@pytest.mark.parametrize("at", [57, 58])
-def test_rollback_on_spike_does_not_wait_for_steps_that_will_not_come(at):
-    guard = guarded(model := Model(), make_batches(60), Sabotage([at], 1e4), guard={"rollback_on_spike": True})
-    assert guard.stats.rollbacks == 1
-    assert model.loss(make_batches(1)[0]) < 1
-
-
-@pytest.mark.parametrize("at", [57, 58])
-def test_a_run_that_ends_on_a_spike_is_not_called_healthy(at, caplog):
-    guarded(Model(), make_batches(60), Sabotage([at], 1e4))
-    assert "Spike at step 59" in caplog.text

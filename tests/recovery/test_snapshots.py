@@ -7,50 +7,36 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import TrainingHaltedError
 from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.levels import Levels
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.recovery.snapshot import size_in_bytes
 from lightning_nanguard.recovery.snapshots import Snapshots
-from tests.helpers import History, Model, Sabotage, assert_identical, fit, guarded, make_batches, ours
+from lightning_nanguard.runtime.attributes import Attributes
+from tests.helpers import History, Model, Sabotage, assert_identical, fit, guarded, make_batches, one_line, ours
 
 
-def kept_after(script, capacity=3):
-    """Take a snapshot every 2 updates. In `script`, `.` is a usual update, `^` a high loss and `!` an outlier."""
-    loop = LightningLoop(fit(Model(), make_batches(1)))
-    config = Config(
-        snapshot_every_n_steps=2, max_snapshot_gb=(capacity + 0.5) * size_in_bytes(loop.state, set())[0] / 1e9
-    )
-    snapshots = Snapshots(config, loop.state, loop.ranks, loop.console, enabled=True)
-    snapshots.take(0, verified=True)
-    for step, letter in enumerate(script, 1):
-        snapshots.points.count_update(9.0 if letter == "^" else 1.0, steady=letter != "!")
-        if snapshots.is_due(before_update=False):
-            snapshots.take(step, verified=False)
-    return snapshots
+def snapshots_of(model, **keywords):
+    loop = LightningLoop(fit(model, make_batches(1)))
+    return Snapshots(Config(**keywords), loop, Attributes(loop.state))
 
 
-def described(snapshots):
-    return [(point.step, point.verified) for point in snapshots.points.kept]
+def test_the_gaps_between_snapshots_double_up_to_the_interval():
+    snapshots, taken = snapshots_of(Model()), []
+    for step in range(301):
+        if snapshots.is_due:
+            snapshots.take(step, Levels())
+            taken.append(step)
+        snapshots.points.count_update(1.0)
+    assert (taken, [point.step for point in snapshots.points.kept]) == ([0, 25, 50, 100, 200, 300], [100, 200, 300])
 
 
-def test_the_oldest_snapshot_makes_room():
-    assert described(kept_after("........")) == [(4, True), (6, True), (8, False)]
-
-
-@pytest.mark.parametrize(("capacity", "others"), [(3, [(8, False), (10, False)]), (2, [(10, False)])])
-def test_the_only_verified_snapshot_is_never_evicted(capacity, others):
-    assert described(kept_after("....!!!!!!", capacity)) == [(2, True), *others]
-
-
-def test_a_spike_drops_the_snapshots_since_its_start_but_not_the_oldest():
-    snapshots = kept_after("........")
-    snapshots.distrust(since_step=1)
-    assert described(snapshots) == [(4, True)]
-
-
-def test_going_back_drops_the_later_snapshots():
-    snapshots = kept_after(".........")
-    assert snapshots.restore(snapshots.points.kept[1]) == 3
-    assert described(snapshots) == [(4, True), (6, True)]
+@pytest.mark.parametrize("fits", [0, 1, 2, 3, 9])
+def test_fewer_are_kept_where_fewer_fit(fits):
+    size = size_in_bytes(LightningLoop(fit(Model(), make_batches(1))).state, set())[0]
+    snapshots = snapshots_of(Model(), max_snapshot_gb=fits and (fits + 0.5) * size / 1e9)
+    for step in range(5):
+        snapshots.take(step, Levels())
+    assert len(snapshots.points.kept) == min(fits, 3)
 
 
 def with_a_frozen_base():
@@ -60,12 +46,10 @@ def with_a_frozen_base():
 
 
 def test_frozen_weights_are_kept_once_for_all_snapshots():
-    loop = LightningLoop(fit(with_a_frozen_base(), make_batches(1)))
-    snapshots = Snapshots(Config(max_snapshot_gb=0.0011), loop.state, loop.ranks, loop.console, enabled=True)
-    memory = set()
+    snapshots, memory = snapshots_of(model := with_a_frozen_base(), max_snapshot_gb=0.0011), set()
     for step in range(3):
-        snapshots.take(step, verified=True)
-        memory.add(snapshots.newest()[1].host_tensors(loop.state)[id(loop.state.model.base.weight)].data_ptr())
+        snapshots.take(step, Levels())
+        memory.add(snapshots.newest()[1].host_tensors()[id(model.base.weight)].data_ptr())
     assert (len(snapshots.points.kept), len(memory)) == (3, 1)
 
 
@@ -73,7 +57,7 @@ def test_a_frozen_weight_that_changes_anyway_is_rolled_back_with_the_rest():
     teach = LambdaCallback(on_train_batch_end=lambda trainer, model, *args: model.base.bias.data.add_(1))
     history = History()
     guarded(with_a_frozen_base(), make_batches(20), teach, Sabotage([17]), history, guard={"snapshot_every_n_steps": 5})
-    assert_identical(history.states[19]["model"], history.states[10]["model"])
+    assert_identical(history.states[19]["model"], history.states[15]["model"])
 
 
 def test_pinned_memory_counts_as_it_is_rounded(monkeypatch):
@@ -84,13 +68,12 @@ def test_pinned_memory_counts_as_it_is_rounded(monkeypatch):
     assert size_in_bytes(state, frozen)[1] == 2**20
 
 
-@pytest.mark.parametrize(("wrecked_at", "diagnose", "back_to"), [(55, True, 50), (55, False, 0), (49, True, 0)])
-def test_a_replay_verifies_the_newest_snapshot(wrecked_at, diagnose, back_to):
-    """Too few steps have followed the one from step 50. In the last case it holds the damage."""
-    options = {"snapshot_every_n_steps": 50, "diagnose": diagnose}
-    guard = guarded(Model(), make_batches(70), Sabotage([wrecked_at], 1e30), guard=options)
+@pytest.mark.parametrize("diagnose", [True, False])
+@pytest.mark.parametrize(("wrecked_at", "back_to"), [(55, 50), (49, 25)])
+def test_a_snapshot_that_holds_the_damage_is_passed_over(wrecked_at, back_to, diagnose):
+    guard = guarded(Model(), make_batches(70), Sabotage([wrecked_at], 1e30), guard={"diagnose": diagnose})
     assert guard.stats.rollbacks == 1
-    assert f"to step {back_to}, because" in "".join(map(str, guard.incidents))
+    assert f"to step {back_to}, because" in "".join(map(one_line, guard.incidents))
 
 
 class NoMemory(TorchDispatchMode):

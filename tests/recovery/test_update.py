@@ -76,7 +76,9 @@ class Spy(SGD):
 
 def fit_with_a_cut(model, *callbacks, **options):
     """The second of two rollbacks halves the rate, from batch 7 on."""
-    return fit(model, make_batches(12), NanGuardCallback(), Sabotage([2, 5]), *callbacks, **options).optimizers[0]
+    return fit(
+        model, make_batches(12), NanGuardCallback(rollback_lr_factor=0.5), Sabotage([2, 5]), *callbacks, **options
+    ).optimizers[0]
 
 
 def set_rate(trainer, *args):

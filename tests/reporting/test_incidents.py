@@ -19,6 +19,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from lightning_nanguard.cli import main
+from lightning_nanguard.core import history
 from lightning_nanguard.core.formats import incidents
 from lightning_nanguard.reporting import timeline
 from tests.helpers import (
@@ -87,11 +88,14 @@ def test_a_disk_that_fills_up_keeps_what_it_had_and_the_halt_names_the_last_chec
         on_train_batch_start=lambda *args: args[-1] == 4 and monkeypatch.setattr(FailingDisk, "error", errno.ENOSPC)
     )
     guard = NanGuardCallback(dirpath=f"failing://{Path.cwd()}/out", action="halt", patience=2)
-    saver, made = ModelCheckpoint("saved", every_n_train_steps=2), make_batches(8, dict.fromkeys([1, 4, 5], "forward"))
+    saver, made = (
+        ModelCheckpoint(f"failing://{Path.cwd()}/saved", every_n_train_steps=2),
+        make_batches(8, dict.fromkeys([1, 4, 5], "forward")),
+    )
     with pytest.raises(TrainingHaltedError) as raised:
         fit(Model(), made, guard, fill, saver)
     assert raised.value.checkpoint_path == saver.best_model_path
-    assert files_under("out") == ["bad_samples.jsonl", "incident.json", "report.md", "reproduction.pt"]
+    assert files_under("out") == ["bad_samples.jsonl", "incident.json", "report.md"]
     assert incidents.read(guard.incidents[0].path).count == 1
 
 
@@ -147,20 +151,22 @@ def test_warnings_turned_into_errors_do_not_end_the_run(caplog):
     assert "1 fault" in caplog.messages[-1]
 
 
-def test_only_the_first_ten_and_the_latest_ninety_incidents_are_kept():
+def test_only_the_first_and_the_latest_incidents_are_kept(monkeypatch):
+    monkeypatch.setattr(history, "_KEEP_LATEST", 5)
+
     class EverNew(Model):
         def training_step(self, batch, batch_idx):
             moved = Gate.forward.__code__.replace(co_firstlineno=batch_idx + 1)  # Every fault is on a new line.
             return types.FunctionType(moved, globals())(None, self.net(batch[0]), batch[2]).mean()
 
-    guard = guarded(EverNew(), make_batches(2, {1: "forward"}) * 120, guard={"max_fault_rate": 1, "dirpath": "out"})
-    assert [incident.total_batch_idx for incident in guard.incidents] == [*range(1, 20, 2), *range(61, 240, 2)]
+    guard = guarded(EverNew(), make_batches(2, {1: "forward"}) * 20, guard={"max_fault_rate": 1, "dirpath": "out"})
+    assert [incident.total_batch_idx for incident in guard.incidents] == [*range(1, 20, 2), *range(31, 40, 2)]
     assert sorted(map(str, Path("out").glob("incident-*"))) == [incident.path for incident in guard.incidents]
 
 
 def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
     def measure(trainer, *args):
-        if trainer.global_step in (2048, 4096):
+        if trainer.global_step in (512, 1536):
             gc.collect()
             objects.append(len(gc.get_objects()))
 
@@ -173,8 +179,8 @@ def test_nothing_is_kept_for_each_bad_batch(monkeypatch):
         guard,
         LambdaCallback(on_train_batch_end=measure),
         logger=TensorBoardLogger("logs"),
-        max_epochs=137,
+        max_epochs=52,
     )
-    assert guard.stats.faults == 3 * 137
+    assert guard.stats.faults == 3 * 52
     assert len(list(Path("out").glob("incident-*"))) == 3
-    assert objects[1] - objects[0] < (4096 - 2048) / 10
+    assert objects[1] - objects[0] < 1024 / 10

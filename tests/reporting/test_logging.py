@@ -148,7 +148,7 @@ def test_without_a_logger_each_run_has_its_own_folder():
 def test_a_rollback_shows_in_the_scalars_and_the_text_tab():
     scalars = logged(Model(), make_batches(10), NanGuardCallback(), Sabotage([2, 5]))
     assert scalars["nanguard/rollbacks"] == {3: 1, 6: 2, 9: 2}
-    assert scalars["nanguard/lr_factor"] == {3: 1, 6: 0.5, 9: 0.5}
+    assert scalars["nanguard/lr_factor"] == pytest.approx({3: 1, 6: 0.1, 9: 0.1})
     events = EventAccumulator("logs/lightning_logs/version_0").Reload()
     (tag,) = [tag for tag in events.Tags()["tensors"] if tag.startswith("nanguard_incident/")]
     assert events.Tensors(tag)[-1].tensor_proto.string_val[0].startswith(b"```\nNanGuard: finite gradients went")
@@ -158,7 +158,7 @@ def test_the_first_overflow_is_explained_with_its_numbers(caplog):
     made = make_batches(8)
     loss = Model().loss(made[0]).item()
     assert guarded(Model(), made, plugins=[amp(2.0**20)]).stats.overflows > 1
-    (text,) = [record.message for record in caplog.records if "the AMP scaler skipped step 0" in record.message]
+    (text,) = [record.message for record in caplog.records if "step 0 had a finite loss" in record.message]
     product = re.search(f"{loss:.3g} x 1,048,576 = ([0-9,]+)", text)[1]
     assert int(product.replace(",", "")) == pytest.approx(loss * 2**20, rel=1e-2)
 
@@ -170,7 +170,7 @@ def test_an_overflow_that_no_smaller_scale_cures_is_not_explained_away(caplog):
 
 def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog, recwarn):
     guarded(Model(), make_batches(3))
-    counts = "3 steps, 3 applied and 0 skipped; 0 faults, 0 routine overflows, 0 rollbacks."
+    counts = "3 steps, 3 applied and 0 skipped; 0 faults, 0 overflows, 0 rollbacks."
     assert caplog.messages[-1] == f"NanGuard: {counts} Healthy."
     assert not ours(recwarn)
     guarded(Model(), make_batches(3, {1: "input"}))
@@ -184,7 +184,7 @@ def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_r
     assert ours(recwarn)[-1].endswith("0 rollbacks. In trouble since step 4: NaN or Inf in net.4.weight.")
     guarded(Model(), make_batches(30), Sabotage([2, 5]))
     assert ours(recwarn)[-1].startswith("NanGuard: 30 steps, 28 applied")
-    assert ours(recwarn)[-1].endswith("cut to as little as 0.5 of its own. Recovered; last trouble at step 6.")
+    assert ours(recwarn)[-1].endswith("cut to as little as 0.1 of its own. Recovered; last trouble at step 6.")
 
 
 def test_detect_anomaly_gets_a_warning():

@@ -147,6 +147,7 @@ def with_extras(**fields):
     }
 
 
+UNPICKLABLE = ("Uncopyable", "proxy", "extras")
 CONTAINERS = {
     **{kind.__name__: kind for kind in (Delegating, ReadOnly, AttributeDict, OwnDict, Lenient, Slotted, Cyclic)},
     **{kind.__name__: kind for kind in (Uncopyable, Lazy, Frozen, Named, Validated)},
@@ -181,7 +182,10 @@ def skip_a_fault(model, made, bad, **keywords):
     return incident.cause
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
+# A batch that cannot be pickled cannot come from the process that fetches samples, so its rows stand in for them.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.unguarded] * (name in UNPICKLABLE)) for name in CONTAINERS]
+)
 def test_a_bad_row_is_skipped_and_named(name):
     made = packed(make_batches(4, {2: "forward"}), CONTAINERS[name])
     cause = skip_a_fault(ByName(), made, 2, save_reproductions=int(name != "extras"))  # A jagged tensor is not stored.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torchmetrics import SumMetric
 
@@ -25,13 +26,6 @@ def test_modules_and_metrics():
     wrapper = torch.compile(norm, backend="eager")
     assert [internals.is_compiled(module) for module in (norm, wrapper, torch.compile(Model()))] == [False, True, True]
     assert [internals.uncompiled_name(name) for name, _ in nn.Sequential(wrapper).named_modules()] == ["", "0", "0"]
-
-
-def test_step_hooks():
-    optimizer = sgd(Model().parameters())
-    assert not internals.has_step_hooks(optimizer)
-    optimizer.register_step_pre_hook(print)
-    assert internals.has_step_hooks(optimizer)
 
 
 def test_tensors():
@@ -125,3 +119,20 @@ def test_every_name_is_pinned_here():
     source = Path(__file__).read_text()
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(internals), re.MULTILINE)
     assert [name for name in defined if f"internals.{name}" not in source] == []
+
+
+def test_states_that_start_infinite():
+    assert internals.states_that_start_infinite(torchmetrics.MaxMetric()) == {"max_value"}
+    assert not internals.states_that_start_infinite(torchmetrics.MeanSquaredError())
+
+
+def test_a_collective_is_waited_for_before_its_result_is_read():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    (values,) = internals.wrapped_tensors(pending := AsyncCollectiveTensor(torch.ones(2)))
+    assert (pending.completed, values.tolist()) == (True, [1, 1])
+
+
+def test_summed():
+    """Partial sums are in the scenarios for two ranks."""
+    assert internals.summed(plain := torch.ones(2)) is plain

@@ -22,6 +22,7 @@ from tests.helpers import (
     fit,
     is_finite,
     make_batches,
+    rolled_back,
     sgd,
     training_state,
     without,
@@ -223,7 +224,7 @@ TORCHS = [getattr(torch.optim, name) for name in ("ASGD", "Adafactor", "Adagrad"
 def test_a_skip_and_a_rollback_leave_the_state_of_a_run_without_those_batches(optimizer):
     made, guard = make_batches(12, {1: "forward"}), NanGuardCallback(snapshot_every_n_steps=2)
     actual = training_state(fit(Model(optimizer), made, guard, Sabotage([7])))
-    assert_identical(actual, training_state(fit(Model(optimizer), without(made, [1, 5, 6, 7, 8]))))
+    assert_identical(actual, training_state(fit(Model(optimizer), without(made, [1, *rolled_back(guard, 8)]))))
     assert (guard.stats.faults, guard.stats.rollbacks) == (2, 1)
 
 
@@ -265,7 +266,9 @@ def test_nonfinite_plain_data_is_found_and_put_back(where):
     keep = at_batch(0, lambda trainer: means.append(trainer.optimizers[0].mean))
     spoil = at_batch(6, lambda trainer: PLAIN_DATA[where](trainer.optimizers[0]))
     trainer = fit(Model(WithArrays), make_batches(7), keep, spoil, guard)
-    assert_identical(training_state(trainer), training_state(fit(Model(WithArrays), make_batches(4))))
+    assert_identical(
+        training_state(trainer), training_state(fit(Model(WithArrays), make_batches(rolled_back(guard, 6).start)))
+    )
     assert (guard.stats.rollbacks, guard.incidents[0].cause.phase) == (1, "optimizer")
     assert trainer.optimizers[0].mean is means[0]
 

@@ -123,7 +123,7 @@ def test_a_signal_while_snapshots_are_tried_saves_the_state_after_the_rollback(p
 
     model, guard = Signalled(), NanGuardCallback(patience=2, snapshot_every_n_steps=3)
     preemptible(guard, Sabotage([10], 1e30)).fit(model, loader(make_batches(20)))
-    assert (guard.stats.rollbacks, guard.stats.steps) == (1, 13)
+    assert (guard.stats.rollbacks, guard.stats.steps) == (1, 12)
     assert_identical(saved_weights(), model.state_dict())
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_nanguard import NanGuardCallback
 from lightning_nanguard.runtime import tensors
-from tests.helpers import Model, Sabotage, adam, assert_identical, fit, make_batches, without
+from tests.helpers import Model, Sabotage, adam, assert_identical, fit, make_batches, rolled_back, without
 
 
 class Tagged(torch.Tensor):
@@ -47,7 +47,7 @@ def skip_and_roll_back(make_model, convert=lambda tensor: tensor):
     made = [[convert(tensor) for tensor in batch] for batch in make_batches(8, {1: "forward"})]
     model, plain, guard = make_model(), make_model(), NanGuardCallback(snapshot_every_n_steps=2)
     fit(model, made, guard, Sabotage([5]))
-    fit(plain, without(made, [1, 3, 4, 5, 6]))
+    fit(plain, without(made, [1, *rolled_back(guard, 6)]))
     assert [(each.action, each.cause.op) for each in guard.incidents] == [("skip", "log"), ("rollback", "AdamW")]
     assert_identical(*([tensors.parts(weight) for weight in each.net.parameters()] for each in (model, plain)))
 
@@ -101,5 +101,16 @@ def test_torchao(kind, monkeypatch):
         return [tensors.parts(weight) for weight in model.parameters()]
 
     made, guard = make_batches(9, {1: "input"}), NanGuardCallback(snapshot_every_n_steps=2)
-    assert_identical(run(made, guard, Sabotage([5])), run(without(made, [1, 3, 4, 5, 6])))
+    assert_identical(run(made, guard, Sabotage([5])), run(without(made, [1, *rolled_back(guard, 6)])))
     assert (guard.stats.skipped_steps, guard.stats.rollbacks) == (2, 1)
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float32], ids=str)
+def test_packed_codes_that_look_like_nan_are_no_fault(storage):
+    def quantized():
+        model = Model(adam)
+        model.codes = frozen(torch.arange(255, 127, -1, dtype=torch.uint8).repeat_interleave(4).view(storage))
+        return model
+
+    assert quantized().codes.isnan().any()
+    skip_and_roll_back(quantized)

@@ -30,11 +30,18 @@ class _StoredSample(BaseModel):
 
 
 def to_dicts(samples: BadSamples) -> list[dict[str, Any]]:
-    return [_StoredSample.model_validate(vars(sample)).model_dump() for sample in samples]
+    """For a checkpoint, and so without ids."""
+    indexed = (sample for sample in samples if sample.index is not None)
+    return [_StoredSample.model_validate(vars(sample)).model_dump(exclude={"ids"}) for sample in indexed]
 
 
 def from_dicts(stored: Iterable[Any]) -> BadSamples:
     return BadSamples(BadSample(**_StoredSample.model_validate(values).model_dump()) for values in stored)
+
+
+def read(folder: str) -> BadSamples:
+    with files.opened(files.join(folder, FILE), "rb") as file:
+        return from_dicts(map(json.loads, file))
 
 
 def write(folder: str, samples: BadSamples) -> None:

@@ -35,7 +35,7 @@ NOT_FINITE = 2**16 - 1
 TOO_LARGE = NOT_FINITE - 1
 """The code of a norm that is Inf. Its tensor holds an Inf, or values whose squares overflow."""
 OVERFLOWED = NOT_FINITE - 2
-"""A code that the page gets for a gradient that was not finite in a routine overflow."""
+"""A code that the page gets for a gradient that was not finite in an overflow."""
 _CODES_PER_OCTAVE = 64
 _CODE_OF_ONE = 2**15
 _HEALTH = TypeAdapter(Health)

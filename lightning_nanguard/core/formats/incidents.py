@@ -13,7 +13,7 @@ from lightning_nanguard.core.records import Action, Cause, Incident, Stage, find
 from lightning_nanguard.core.samples import Blame
 
 FORMAT = "nanguard-incident"
-VERSION = 2
+VERSION = 3
 REPORT = "report.md"
 RECORD = "incident.json"
 REPRODUCTION = "reproduction.pt"
@@ -67,6 +67,7 @@ class _StoredIncident(BaseModel):
     outcome: str = ""
     id: str = ""
     step: int = 0
+    reproduction: str | None = None
 
 
 def to_dict(incident: Incident) -> dict[str, Any]:
@@ -81,9 +82,10 @@ def from_dict(values: Any) -> Incident:
     """Raises a `ValueError` if a key is missing or holds the wrong thing."""
     stored = _StoredIncident.model_validate(values)
     cause = Cause(**stored.cause.model_dump(exclude={"headline", "facts"}), _finding=stored.cause.finding())
-    public = stored.model_dump(exclude={"cause", "outcome", "id", "step", "blame"})
-    blame = Blame(**stored.blame.model_dump())
-    return Incident(**public, cause=cause, _blame=blame, _outcome=stored.outcome, _id=stored.id, _step=stored.step)
+    private = {key: getattr(stored, key) for key in ("outcome", "id", "step", "reproduction")}
+    private["blame"] = Blame(**stored.blame.model_dump())
+    public = stored.model_dump(exclude={"cause", *private})
+    return Incident(**public, cause=cause, **{f"_{key}": value for key, value in private.items()})
 
 
 def name(incident: Incident) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, Vote, reason
+from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, Unrepeatable, Vote, reason
 from lightning_nanguard.runtime.ranks import Ranks
 
 T = TypeVar("T")
@@ -50,6 +50,8 @@ def _safely(console: Console, task: Callable[[Vote | None], Answer[T]], vote: Vo
         return task(vote)
     except NeedsCollective:
         return Answer(needs_collective=True)
+    except Unrepeatable as error:
+        return Answer(obstacle=str(error))
     except (Exception, Interruption) as error:
         why = f"the replay did not finish: {reason(error)}"
         if isinstance(error, Exception):

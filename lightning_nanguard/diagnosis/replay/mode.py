@@ -52,6 +52,10 @@ class NeedsCollective(Interruption):
     pass
 
 
+class Unrepeatable(Interruption):
+    """Running the step again would change the run. The argument says why."""
+
+
 class PeerStopped(Interruption):
     pass
 
@@ -61,6 +65,8 @@ def reason(error: BaseException) -> str:
         return "it ran past `diagnosis_timeout`"
     if isinstance(error, SignalArrived):
         return "a signal arrived"
+    if isinstance(error, Unrepeatable):
+        return str(error)
     if isinstance(error, Interruption):
         return "it needs the other ranks"
     if isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -40,9 +40,12 @@ class Missing:
     __getattr__ = __getitem__ = __call__
 
 
-def pack(value: Any, device_type: str = "cpu") -> Any:
-    """`device_type` is where the step ran. Raises `TypeError` if none of the value can be stored."""
-    packed = _Packer(device_type).pack(value, 0)
+def pack(value: Any, device_type: str = "cpu", keeps_text: bool = True) -> Any:
+    """`device_type` is where the step ran. Raises `TypeError` if none of the value can be stored.
+
+    Unless it `keeps_text`, every string and path is stored empty, but for the keys.
+    """
+    packed = _Packer(device_type, keeps_text).pack(value, 0)
     if isinstance(packed, dict) and packed["kind"] == "missing":
         raise TypeError(f"the batch is a {packed['name']}, which cannot be stored without pickle")
     return packed
@@ -58,14 +61,14 @@ def _is_data(kind: type) -> bool:
 
 
 class _Packer:
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
+    def __init__(self, device_type: str, keeps_text: bool) -> None:
+        self._device_type, self._keeps_text = device_type, keeps_text
         self._objects: dict[int, tuple[int, object]] = {}
 
     def pack(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in _AS_THEY_ARE:
-            return value
+            return value if self._keeps_text or kind not in (str, bytes) else kind()
         if isinstance(value, Tensor):
             return self._pack_tensor(value)
         if isinstance(value, np.ndarray | np.generic):
@@ -84,9 +87,9 @@ class _Packer:
         if kind is weakref.ref:
             return {"kind": "weakref", "data": self.pack(value(), depth)}
         if isinstance(value, enum.Enum):
-            return {"kind": "enum", **classes.describe(kind), "data": self.pack(value.value, depth)}
+            return {"kind": "enum", **classes.describe(kind), "data": pack(value.value)}
         if isinstance(value, PurePath):
-            return {"kind": "path", **classes.describe(kind), "data": str(value)}
+            return {"kind": "path", **classes.describe(kind), "data": self.pack(str(value), depth)}
         if isinstance(value, type) and classes.is_allowed(value):
             return {"kind": "class", **classes.describe(value), "data": None}
         return self._pack_object(value, depth + 1)
@@ -101,7 +104,10 @@ class _Packer:
         return data
 
     def _pack_items(self, mapping: Mapping[Any, Any], depth: int) -> list[list[Any]]:
-        return [[self.pack(key, depth), self.pack(item, depth)] for key, item in mapping.items()]
+        return [
+            [key if type(key) is str else self.pack(key, depth), self.pack(item, depth)]
+            for key, item in mapping.items()
+        ]
 
     def _pack_object(self, value: Any, depth: int) -> Any:
         if id(value) in self._objects:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard.diagnosis.replay import sandbox
 from lightning_nanguard.diagnosis.replay.errors import Signature, describe, signature
-from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode, Unrepeatable
 from lightning_nanguard.runtime import containers, internals, precision, results, source, state, tensors
 from lightning_nanguard.runtime.loop import StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -92,16 +92,16 @@ class Replayer:
         self._rngs = Rngs(self.model, self.device)
 
     @property
-    def may_experiment(self) -> bool:
-        """A predict step often writes its results out, and made-up ones must not get there."""
-        return self.runner.stage != "predict"
+    def may_replay(self) -> bool:
+        """A test or predict step often writes its results out, so it is never called again."""
+        return self.runner.stage in ("train", "validate")
 
     @contextmanager
-    def rewound(self, micro_batch: MicroBatch) -> Iterator[sandbox.ModuleContents]:
+    def rewound(self, micro_batch: MicroBatch, others: Sequence[object] = ()) -> Iterator[sandbox.ModuleContents]:
         """Within this, the buffers, RNGs and step count are what `micro_batch` met."""
         with (
             self._rewind(),
-            sandbox.isolated(self.runner.state, self._rngs) as contents,
+            sandbox.isolated(self.runner.state, self._rngs, others) as contents,
             self.runner.detached(micro_batch.position),
         ):
             for module, training in micro_batch.modes:
@@ -116,6 +116,8 @@ class Replayer:
         self.last_was_altered = change.batch is not None or (change.dtype, change.seed) != (None, None)
         self.last_was_altered |= bool(change.fp32_modules)
         with self.rewound(micro_batch) as contents, ExitStack() as stack:
+            if contents.iterator:
+                raise Unrepeatable(f"the step was not replayed, since that would take items from `{contents.iterator}`")
             batch = containers.map_tensors(
                 micro_batch.batch if change.batch is None else change.batch, tensors.fresh_copy
             )

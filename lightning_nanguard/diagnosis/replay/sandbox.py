@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import math
 import random
 from collections import deque
@@ -50,11 +51,11 @@ class ModuleContents:
     def __init__(self, model: nn.Module, others: Sequence[object] = ()) -> None:
         """`others` are further objects whose attributes are kept."""
         self.tensors: dict[str, Tensor] = {}
-        self.has_iterator = False
-        """What a replay draws from one is lost to the run."""
+        self.iterator = ""
+        """The name of an iterator or a queue among them. What a replay took from it would be lost to the run."""
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._nan_numbers: list[str] = []
-        self._generators: list[Callable[[], None]] = []
+        self._generators: list[Callable[[], object]] = []
         self.unregistered = state.unregistered_modules(model)
         for prefix, module in (*state.named_modules(model), *self.unregistered.items()):
             if not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
@@ -98,8 +99,10 @@ class ModuleContents:
             self._generators.append(partial(value.set_state, value.get_state(legacy=False)))
         elif type(value) is random.Random:
             self._generators.append(partial(value.setstate, value.getstate()))
-        elif isinstance(value, Iterator):
-            self.has_iterator = True
+        elif isinstance(value, torch.Generator):
+            self._generators.append(partial(value.set_state, value.get_state()))
+        elif (isinstance(value, Iterator) and not isinstance(value, io.IOBase)) or hasattr(type(value), "get_nowait"):
+            self.iterator = self.iterator or name
         elif _is_plain_object(value) and id(vars(value)) not in self._containers:
             self._keep_attributes(value, name, depth - 1)
 

@@ -1,10 +1,10 @@
 """The samples of a faulty batch, and other batches made of them. A sample's place in the batch is its slot."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import distributed
 
@@ -13,8 +13,11 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.runtime import batches, containers
 from lightning_nanguard.runtime.data import samples
-from lightning_nanguard.runtime.data.loaders import Keys, Part, Source, substitute
+from lightning_nanguard.runtime.data.fetcher import Fetcher, Keys
+from lightning_nanguard.runtime.data.loaders import Part, Source, substitute
 from lightning_nanguard.runtime.micro_batches import MicroBatch
+
+T = TypeVar("T")
 
 _SMALL_BATCH = 4
 
@@ -75,7 +78,6 @@ class SampleBatchBuilder:
         self._keys = [list(part.keys or ()) for part in self._parts]
         self._known = [known.of_loader(stage, part.number) for part in self._parts]
         self._slots = [(which, place) for which, keys in enumerate(self._keys) for place in range(len(keys))]
-        self._fetched: dict[tuple[int, str], Any] = {}
         self._can_shrink = True
         self.size = len(self._slots)
 
@@ -103,30 +105,22 @@ class SampleBatchBuilder:
         others = (other for other in range(self.size) if other not in outside and self.part(other) is self.part(slot))
         return repr(self.key(slot)) in {repr(self.key(other)) for other in others}
 
-    def sample(self, slot: int) -> Any:
-        return self._fetch(self._slots[slot][0], self.key(slot))
+    def ask(self, slot: int, function: Callable[..., T], *arguments: Any) -> T:
+        """`function` gets the fetcher of the slot's loader, its key, and `arguments`."""
+        return self.ask_loader(self._slots[slot][0], function, self.key(slot), *arguments)
+
+    def ask_loader(self, which: int, function: Callable[..., T], *arguments: Any) -> T:
+        self._deadline.check()
+        return self._parts[which].loader.ask(function, *arguments, check=self._deadline.check)
 
     def fetch_anew(self, slot: int) -> None:
-        self._fetched.pop((self._slots[slot][0], repr(self.key(slot))), None)
-
-    def fingerprint(self, slot: int) -> int:
-        def fetch() -> Any:
-            self.fetch_anew(slot)
-            return self.sample(slot)
-
-        return samples.fingerprint(fetch)
+        self.ask(slot, Fetcher.forget)
 
     def good_key(self, slot: int) -> Any:
         """Of a finite sample from the same loader, or `None`."""
         which = self._slots[slot][0]
         keys = [*islice(self._spares(which), 1), *self._keys[which][:_SMALL_BATCH]]
-        return next((key for key in keys if not samples.nonfinite_values(self._fetch(which, key))), None)
-
-    def _fetch(self, which: int, key: Any) -> Any:
-        if (name := (which, repr(key))) not in self._fetched:
-            self._deadline.check()
-            self._fetched[name] = self._parts[which].loader.fetch(key)
-        return self._fetched[name]
+        return next((key for key in keys if self.ask_loader(which, Fetcher.is_finite, key)), None)
 
     def slots_of(self, rows: Collection[int]) -> list[int]:
         return [slot for slot, (which, place) in enumerate(self._slots) if place in rows or len(self._keys[which]) == 1]
@@ -134,20 +128,16 @@ class SampleBatchBuilder:
     # Batches
 
     def collate(self, keys: Sequence[Keys]) -> list[Any]:
-        return [
-            part.loader.collate(own, lambda key, which=which: self._fetch(which, key))  # type: ignore[misc]
-            for which, (part, own) in enumerate(zip(self._parts, keys, strict=True))
-        ]
+        return [self.ask_loader(which, _collate, own) for which, own in enumerate(keys)]
 
-    def build(self, keys: Sequence[Keys]) -> Any:
-        """The mode stops a collective, which a collate function may hold too. It is slow, so it is used sparingly."""
-        self._deadline.check()
+    def assemble(self, collated: Sequence[Any]) -> Any:
         mode = ReplayMode(self._deadline)
         mode.prepare(self._held, None)
-        with mode if distributed.is_available() and distributed.is_initialized() else nullcontext():
-            collated = self.collate(keys)
         with mode:
             return self._source.assemble(collated)
+
+    def build(self, keys: Sequence[Keys]) -> Any:
+        return self.assemble(self.collate(keys))
 
     def _spares(self, which: int) -> Iterator[Any]:
         known: Mapping[Hashable, BadSample] = self._known[which]
@@ -214,6 +204,13 @@ class SampleBatchBuilder:
             return None
         source = self._source.with_keys(keys)
         return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source)
+
+
+def _collate(fetcher: Fetcher, keys: Keys) -> Any:
+    """The mode stops a collective, which a collate function may hold too. It is slow, so it is used sparingly."""
+    may_communicate = distributed.is_available() and distributed.is_initialized() and not fetcher.runs_only_torch
+    with ReplayMode(Deadline()) if may_communicate else nullcontext():
+        return fetcher.collate(keys)
 
 
 def _is_alike(batch: Any, other: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from lightning_nanguard.core import wording
@@ -16,11 +17,14 @@ from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, Sampl
 from lightning_nanguard.diagnosis.samples.guilt import EarlierResults, Fault, GuiltTest
 from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
 from lightning_nanguard.runtime import batches
-from lightning_nanguard.runtime.data.isolation import Isolation
-from lightning_nanguard.runtime.data.loaders import Source
+from lightning_nanguard.runtime.data.fetcher import Fetcher
+from lightning_nanguard.runtime.data.loaders import Part, Source
+from lightning_nanguard.runtime.data.samples import as_index
+from lightning_nanguard.runtime.data.worker import WorkerError
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _MISSES_BEFORE_BACKOFF = 3
+_BY_ROWS = "The rows of the batch stand in for its samples."
 
 
 @dataclass
@@ -105,16 +109,35 @@ class SampleFinder:
         self, kept: MicroBatch, diagnosis: Diagnosis, fault: Fault, found: _Found, is_certain: bool, repairs: bool
     ) -> None:
         if (source := kept.source) is None or kept.iterated or kept.kept is None:
-            return
+            return None
         if not is_certain and not _may_fail(kept, fault):
-            return
-        if not source.known_parts:
-            self._look_into_rows(kept, source, diagnosis, fault, found, repairs)
-            return
+            return None
+        with ExitStack() as stack:
+            for part in source.known_parts:
+                stack.enter_context(part.loader.fetching())
+            if source.known_parts and all(self._can_fetch(part, fault) for part in source.known_parts):
+                try:
+                    return self._look_into_samples(kept, source, diagnosis, fault, found, repairs)
+                except WorkerError as error:
+                    self._console.failed("fetch a sample again", error, _BY_ROWS)
+            return self._look_into_rows(kept, source, diagnosis, fault, found, repairs)
+
+    def _can_fetch(self, part: Part, fault: Fault) -> bool:
+        """A forked process cannot use CUDA, or a connection that the dataset holds."""
+        fault.deadline.check()
+        try:
+            if part.loader.can_fetch and part.keys:
+                part.loader.ask(Fetcher.is_finite, part.keys[0], check=fault.deadline.check)
+        except Exception as error:
+            self._console.failed("fetch a sample again", error, _BY_ROWS)
+            part.loader.give_up()
+        return part.loader.can_fetch
+
+    def _look_into_samples(
+        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, fault: Fault, found: _Found, repairs: bool
+    ) -> None:
         incident = self._history.find(diagnosis.cause, self._stage)
-        code = [each for part in source.known_parts for each in (part.loader.dataset, part.loader.collate_fn)]
-        isolation = Isolation([*code, source.datamodule], all(part.loader.has_workers for part in source.known_parts))
-        with isolation.entered(), fault.replayer.rewound(kept) as held:
+        with fault.replayer.rewound(kept, [source.datamodule] if source.datamodule else []) as held:
             builder = SampleBatchBuilder(kept, source, self._history.bad_samples, self._stage, fault.deadline, held)
             known = {slot: sample for slot in range(builder.size) if (sample := builder.known(slot)) is not None}
             again = [slot for slot, sample in known.items() if incident and incident._id in sample.incidents]
@@ -152,7 +175,7 @@ class SampleFinder:
     def _describe(
         self, builder: SampleBatchBuilder, slot: int, diagnosis: Diagnosis, fault: Fault, notes: Notes
     ) -> BadSample:
-        sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions > 0)
+        sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions != 0)
         how = notes.follow_sample(builder, slot, fault.deadline) if fault.is_input else None
         return self._completed(sample, diagnosis, how)
 
@@ -163,19 +186,24 @@ class SampleFinder:
     def _look_into_rows(
         self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, fault: Fault, found: _Found, repairs: bool
     ) -> None:
-        """Without indices, only the ids in the batch can name a sample."""
+        """The ids in the batch name a sample, and so does its index if the rows are known to be in order."""
         if len(source.parts) > 1 or kept.why_not_replayable() or (batch := batch_with_rows(kept)) is None:
             return
         builder, (part,) = RowBatchBuilder(batch), source.parts
         has_ids = bool(builder.size and builder.ids(0))
-        names = has_ids and self._config.save_reproductions > 0
+        indices = list(map(as_index, part.keys)) if part.keys and part.loader.keeps_order else []
+        indices = indices if len(indices) == builder.size else []
+        keeps_ids = self._config.save_reproductions != 0
         can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
-        if not (names or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
+        if not ((has_ids and keeps_ids) or indices or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
             return
         guilty = (test := GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])).run()
         found.guilty += len(guilty)
-        named = [BadSample(loader=part.number, ids=builder.ids(slot)) for slot in guilty if names]
-        found.samples += [self._completed(sample, diagnosis) for sample in named if sample.ids]
+        for slot in guilty:
+            index, ids = indices[slot] if indices else None, builder.ids(slot) if keeps_ids else {}
+            origin, size = (None, None) if index is None else part.loader.describe(index)
+            sample = BadSample(loader=part.number, index=index, ids=ids, origin=origin, dataset_size=size)
+            found.samples += [self._completed(sample, diagnosis)] if index is not None or ids else []
         if guilty and repairs:
             repaired = builder.without(guilty) if self._stage == "train" else builder.but(guilty)
             if can_repair and not test.refuses_others and repaired is not None:

@@ -12,6 +12,7 @@ from lightning_nanguard.diagnosis.samples.search import SampleSearch
 from lightning_nanguard.diagnosis.trace.errors import tracer_for
 from lightning_nanguard.runtime import batches, containers
 from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.data.fetcher import Fetcher
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 Fields = frozenset[str]
@@ -91,10 +92,11 @@ class GuiltTest:
         contents = self._contents_if_alone()
         if contents in self._earlier.lone_culprits:
             return [0]
-        traced = [slot for slot, fields in self._holders.items() if fault.traced_field in fields]
+        is_blind = fault.is_input and not fault.replayer.may_replay
+        traced = [slot for slot, fields in self._holders.items() if fault.traced_field in fields or is_blind]
         try:
             has_no_peer = len(traced) == self._builder.size and self._builder.without(traced) is None
-            if fault.replayer.may_experiment and not fault.replayer.runner.sharded and not has_no_peer:
+            if fault.replayer.may_replay and not fault.replayer.runner.sharded and not has_no_peer:
                 guilty = self._search.run(self._guesses(), self._is_guilty)
                 self.was_chance = not self._search.fails_again
                 self._earlier.lone_culprits.update([contents] if guilty and contents is not None else [])
@@ -134,11 +136,8 @@ class GuiltTest:
         builder = self._builder
         if isinstance(builder, RowBatchBuilder):
             return self._bad_fields(builder.around([slot], ())[0])
-        for fetch in range(_FETCHES):
-            if fetch:
-                builder.fetch_anew(slot)
-            if not samples.nonfinite_values(builder.sample(slot)):
-                return frozenset()
+        if any(builder.ask(slot, Fetcher.is_finite, fetch > 0) for fetch in range(_FETCHES)):
+            return frozenset()
         return self._bad_fields(builder.build(builder.keys_alone(slot)))
 
     # Replays

@@ -14,6 +14,7 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline
 from lightning_nanguard.diagnosis.samples.builders import SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.loading import Maker, find_maker
 from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.data.fetcher import Fetcher, Keys
 
 _LOADING = "Loading"
 _FIX_THE_LINE = "Make this line safe for such a sample, for example by clamping a divisor, or drop the sample."
@@ -28,10 +29,10 @@ def describe_sample(builder: SampleBatchBuilder, slot: int, with_ids: bool) -> B
     sample = BadSample(loader=part.number, index=samples.as_index(key))
     if with_ids:
         own_key = {"key": wording.printable(f"{key!s:.200}")} if sample.index is None else {}
-        sample.ids = samples.ids_of(builder.sample(slot)) | own_key
+        sample.ids = builder.ask(slot, Fetcher.ids) | own_key
     if sample.index is not None:
         sample.origin, sample.dataset_size = part.loader.describe(sample.index)
-        sample.checksum = builder.fingerprint(slot)
+        sample.checksum = builder.ask(slot, Fetcher.fingerprint)
         part.loader.note_checked(sample)
     return sample
 
@@ -69,13 +70,9 @@ class Notes:
 
     def follow_sample(self, builder: SampleBatchBuilder, slot: int, deadline: Deadline) -> str:
         """Say how a guilty sample comes to be non-finite."""
-        loader, key = builder.part(slot).loader, builder.key(slot)
-        if bad := samples.nonfinite_values(builder.sample(slot)):
-            good = builder.good_key(slot)
-            maker = find_maker(
-                partial(loader.fetch, key), None if good is None else partial(loader.fetch, good), deadline
-            )
-            what = f"`{next(iter(bad))}` is not finite"
+        if not builder.ask(slot, Fetcher.is_finite):
+            name, maker = builder.ask(slot, _follow_fetch, builder.good_key(slot))
+            what = f"`{name}` is not finite"
             how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""
             how = how or f"{what} because of {maker} in the dataset's `__getitem__`"
         else:
@@ -86,7 +83,7 @@ class Notes:
 
     def follow_collation(self, builder: SampleBatchBuilder, deadline: Deadline) -> None:
         """For a batch that is not finite, though no sample is to blame."""
-        if not any(samples.nonfinite_values(builder.sample(slot)) for slot in range(builder.size)):
+        if all(builder.ask(slot, Fetcher.is_finite) for slot in range(builder.size)):
             maker, where = _find_later_maker(builder, builder.keys_without(()) or (), deadline)
             if maker is not None:
                 self._loading(f"every sample is finite until {maker} in {where}", maker, _FIX_THE_PIPELINE)
@@ -103,9 +100,20 @@ class Notes:
             self.changes |= {"op": maker.op, "file": maker.line[0], "line": maker.line[1]}
 
 
+def _follow_fetch(fetcher: Fetcher, key: Any, good: Any) -> tuple[str, Maker | None]:
+    name = next(iter(samples.nonfinite_values(fetcher.sample(key))))
+    load_good = None if good is None else partial(fetcher.sample, good, anew=True)
+    return name, find_maker(partial(fetcher.sample, key, anew=True), load_good, Deadline())
+
+
+def _follow_collate(fetcher: Fetcher, keys: Keys) -> Maker | None:
+    return find_maker(partial(fetcher.collate, keys), None, Deadline())
+
+
 def _find_later_maker(builder: SampleBatchBuilder, keys: Sequence[Any], deadline: Deadline) -> tuple[Maker | None, str]:
-    if samples.nonfinite_values(builder.collate(keys)):
-        return find_maker(partial(builder.collate, keys), None, deadline), "the collate function"
-    maker = find_maker(partial(builder.build, keys), None, deadline)
+    for which, batch in enumerate(collated := builder.collate(keys)):
+        if samples.nonfinite_values(batch):
+            return builder.ask_loader(which, _follow_collate, keys[which]), "the collate function"
+    maker = find_maker(partial(builder.assemble, collated), None, deadline)
     is_cast = maker is not None and maker.line is None and maker.op == "_to_copy"
     return (None, "its cast to the Trainer's precision") if is_cast else (maker, "a batch transfer hook")

@@ -159,9 +159,13 @@ class Tie:
     """Whether it raised after a backward pass or a synchronized `log`."""
 
 
+def may_be_tied(error: Exception) -> bool:
+    return not isinstance(error, _NEVER_TIED) and not device_errors.is_fatal(error)
+
+
 def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline: Deadline) -> Tie | None:
     """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on."""
-    if isinstance(error, _NEVER_TIED) or device_errors.is_fatal(error) or micro_batch.why_not_replayable():
+    if not may_be_tied(error) or micro_batch.why_not_replayable():
         return None
     this, whole = signature(error), Variation(until_error=True)
     was_known = this in replayer.errors

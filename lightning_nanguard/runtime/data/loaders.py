@@ -1,29 +1,33 @@
 """Which samples a batch was made of, and how to make another from the same loader."""
 
+import math
+import os
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.runtime.data import samples
-from lightning_nanguard.runtime.data.isolation import Isolation, rows_kept
+from lightning_nanguard.runtime.data.fetcher import Fetcher, Keys
+from lightning_nanguard.runtime.data.worker import Worker, WorkerError
 
-Keys = Sequence[Any]
-"""What a sampler yields for one batch. Usually these are indices."""
+T = TypeVar("T")
 
+_SECONDS_TO_KEEP_A_WORKER = 2
+_SECONDS_TO_WAIT = 60
 _GOOD_BATCHES_KEPT = 8
 _MAX_TRACKED = 10**8
 
 
 class Loader:
-    """Fetches and collates as a `DataLoader` does, but in this process and for any keys."""
+    """What is known about a `DataLoader`, and the way to its samples."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
@@ -35,17 +39,24 @@ class Loader:
         """Whether any samples can share a batch. A batch sampler may be there to keep some apart."""
         self.good: deque[Keys] = deque(maxlen=_GOOD_BATCHES_KEPT)
         """The keys of the latest healthy batches."""
-        self.has_workers = loader.num_workers > 0
         self.most_ahead = loader.num_workers * (loader.prefetch_factor or 0)
         """How many batches the sampler may be ahead by."""
         self._takes_lists = self._pads = False
         self._has_passed: dict[str, Any] = {}
-        self._isolation: Isolation | None = None
+        self._fetcher: Fetcher | None = None
+        self._worker: Worker | None = None
+        self._has_failed, self._used_at = False, -math.inf
         self._is_unchanged: dict[tuple[int | None, int | None], bool] = {}
 
     def begin_pass(self) -> None:
         """A dataset may put other samples behind its indices in each epoch."""
-        self._is_unchanged, self._isolation = {}, None
+        self._is_unchanged = {}
+        self.close()
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+        self._fetcher = self._worker = None
 
     def keys_in(self, drawn: Any) -> Keys | None:
         """A copy of what the sampler yielded, which it may go on to reuse. An iterator cannot be read twice."""
@@ -60,29 +71,53 @@ class Loader:
         return list(keys) if self.collates or self._takes_lists else keys[0]
 
     @property
-    def _fetches_whole_batches(self) -> bool:
-        inner = self.dataset
-        while isinstance(inner, Subset):
-            inner = inner.dataset
-        return self._takes_lists or (self.collates and bool(getattr(inner, "__getitems__", None)))
+    def keeps_order(self) -> bool:
+        """Whether the rows of a batch are known to be its samples, in order."""
+        return self.collates and self.collate_fn is default_collate
 
-    def _fetch_all(self, keys: Keys) -> Any:
-        with rows_kept(self.dataset, keys):
-            if not self.collates:
-                return samples.copy(self.dataset[self.as_drawn(keys)])
-            fetch_all = getattr(self.dataset, "__getitems__", None)
-            return samples.copy(fetch_all(list(keys)) if fetch_all else [self.dataset[key] for key in keys])
+    @property
+    def can_fetch(self) -> bool:
+        return self._new_fetcher().runs_only_torch or (hasattr(os, "fork") and not self._has_failed)
 
-    def fetch(self, key: Any) -> Any:
-        fetched = self._fetch_all([key])
-        return fetched[0] if self.collates and type(fetched) is list and len(fetched) == 1 else fetched
+    def _new_fetcher(self) -> Fetcher:
+        return Fetcher(self.dataset, self.collate_fn, self.collates, self._takes_lists)
 
-    def collate(self, keys: Keys, fetch: Callable[[Any], Any]) -> Any:
-        """`fetch` stands in for the method of that name, so that a caller can keep what it has fetched."""
-        if self._fetches_whole_batches:
-            return self.collate_fn(self._fetch_all(keys))
-        fetched = [samples.copy(fetch(key)) for key in keys]
-        return self.collate_fn(fetched if self.collates else fetched[0])
+    def ask(self, function: Callable[..., T], *arguments: Any, check: Callable[[], None] | None = None) -> T:
+        """Call `function(fetcher, *arguments)`. None of the user's code runs in this process for that."""
+        self._fetcher = self._fetcher or self._new_fetcher()
+        if self._fetcher.runs_only_torch:
+            return function(self._fetcher, *arguments)
+        started = time.monotonic()
+
+        def check_time() -> None:
+            if time.monotonic() > started + _SECONDS_TO_WAIT:
+                raise TimeoutError
+
+        if self._worker is None or not self._worker.close.alive:
+            self._worker = Worker(self._fetcher)
+        try:
+            result: T = self._worker.call(check or check_time, function, *arguments)
+        except WorkerError:
+            self.give_up()
+            raise
+        return result
+
+    def give_up(self) -> None:
+        self._has_failed = True
+        self.close()
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Afterwards the worker is thrown away, unless it is needed all the time. Then it lasts for the pass."""
+        is_frequent = time.monotonic() < self._used_at + _SECONDS_TO_KEEP_A_WORKER
+        try:
+            yield
+        finally:
+            self._used_at = time.monotonic()
+            if is_frequent and self._worker is not None and self._worker.close.alive:
+                self.ask(Fetcher.forget)
+            else:
+                self.close()
 
     def mark_good(self, keys: Keys, stage: str) -> None:
         self.good.append(keys)
@@ -117,17 +152,9 @@ class Loader:
             return None
         if self.describe(index) != (sample.origin, sample.dataset_size):
             return None
-        if sample.checksum is not None and (index, sample.checksum) not in self._is_unchanged:
-            self._is_unchanged[index, sample.checksum] = False
-            with self._isolated():
-                fetch = partial(self.fetch, key)
-                is_same = sample.checksum == samples.checksum(fetch()) or sample.checksum == samples.fingerprint(fetch)
-            self._is_unchanged[index, sample.checksum] = is_same
+        if sample.checksum is not None and (index, sample.checksum) not in self._is_unchanged and self.can_fetch:
+            self._is_unchanged[index, sample.checksum] = sample.checksum == self.ask(Fetcher.fingerprint, key)
         return sample if self._is_unchanged.get((index, sample.checksum), True) else None
-
-    def _isolated(self) -> AbstractContextManager[None]:
-        self._isolation = self._isolation or Isolation([self.dataset], self.has_workers)
-        return self._isolation.entered()
 
     def note_checked(self, sample: BadSample) -> None:
         """Its checksum has just been taken from this loader's dataset."""
@@ -135,12 +162,15 @@ class Loader:
 
     def without_known(self, keys: Keys, known: Mapping[Hashable, BadSample]) -> tuple[Keys, tuple[int, ...]]:
         """The keys with others in place of the bad samples, and the indices that were taken out."""
-        found = ((place, self.recognize(key, known)) for place, key in enumerate(keys))
-        bad = [place for place, sample in found if sample is not None and sample.is_fatal and sample.is_replaceable]
-        if not bad or (swapped := substitute(keys, bad, self.spares(keys, known))) is None:
+        if not any(samples.as_index(key) in known for key in keys):
             return keys, ()
-        if not self._fit_together(keys, swapped, bad):
-            swapped = substitute(keys, bad, iter(())) or swapped
+        with self.fetching():
+            found = ((place, self.recognize(key, known)) for place, key in enumerate(keys))
+            bad = [place for place, sample in found if sample is not None and sample.is_fatal and sample.is_replaceable]
+            if not bad or (swapped := substitute(keys, bad, self.spares(keys, known))) is None:
+                return keys, ()
+            if not (self.can_fetch and self._fit_together(keys, swapped, bad)):
+                swapped = substitute(keys, bad, iter(())) or swapped
         return swapped, tuple(int(keys[place]) for place in bad)
 
     def _fit_together(self, keys: Keys, swapped: Keys, places: Sequence[int]) -> bool:
@@ -148,11 +178,10 @@ class Loader:
         others = [key for place, key in enumerate(keys) if place not in places]
         if self._pads or not others or not self.collates:
             return True
-        with self._isolated():
-            usual = samples.shapes(self.fetch(others[0]))
-            if all(samples.shapes(self.fetch(swapped[place])) == usual for place in places):
-                return True
-            self._pads = any(samples.shapes(self.fetch(key)) != usual for key in others[1:])
+        usual = self.ask(Fetcher.shapes, others[0])
+        if all(self.ask(Fetcher.shapes, swapped[place]) == usual for place in places):
+            return True
+        self._pads = any(self.ask(Fetcher.shapes, key) != usual for key in others[1:])
         return self._pads
 
 
@@ -192,7 +221,7 @@ class Source:
     assemble: Callable[[Sequence[Any]], Any]
     """Makes what the step would get from a collated batch for each of `known_parts`. It runs the transfer hooks."""
     datamodule: Any = None
-    """It may have such hooks too."""
+    """If it has such a hook."""
     was_edited: bool = False
     """Whether a hook changed the batch after its transfer, which `assemble` does not repeat."""
 

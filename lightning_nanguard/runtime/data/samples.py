@@ -6,7 +6,7 @@ import operator
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ Ids = dict[str, str | int]
 _FETCHES_COMPARED = 4
 _MAX_IDS = 4
 _MAX_ID_LENGTH = 500
-_ID_NAME = re.compile(r"(.*[_\W])?(id|uid|uuid|guid|idx|index|key|name|path|file|filename|filepath|url|uri)[s_]*", re.I)
-_ID_LIKE = re.compile(r"\S+|.*\.\w{1,5}")
+_ID_NAME = re.compile(
+    r"(.*[_\W])?(id|uid|uuid|guid|idx|index|path|file|file_?name|filepath|url|uri)[s_]*|(_*|sample_|row_)keys?_*", re.I
+)
+_ABOUT_THE_SAMPLE = re.compile(r"_.*|(.*_)?(meta|metas|metadata|info|target)", re.I)
 _NOT_AN_ID = re.compile(r"input|token|label|class|target|position|edge|speaker|lang", re.I)
 
 
@@ -55,41 +57,25 @@ def origin(dataset: Any, index: int) -> str | None:
     return None if inner is dataset else f"{type(inner).__name__}[{index}]{where}"
 
 
-def _scalars(value: Any) -> Iterator[tuple[containers.Path, Any]]:
-    """The leaves of `value`, with short lists of numbers and strings taken apart."""
-    for path, leaf in containers.leaves(value):
-        if isinstance(leaf, tuple | list) and len(leaf) <= 2 * _MAX_IDS:
-            yield from (((*path, place), item) for place, item in enumerate(leaf))
-        else:
-            yield path, leaf
-
-
 def ids_of(sample: Any) -> Ids:
-    """The paths, keys and id fields that a sample carries."""
-    return pick_ids((path, leaf) for path, leaf in _scalars(sample) if not _is_item_of_field(path))
+    return pick_ids(containers.leaves(sample))
 
 
-def _is_item_of_field(path: containers.Path) -> bool:
-    return len(path) > 1 and type(path[-1]) is int and isinstance(path[-2], str)
-
-
-def pick_ids(fields: Iterator[tuple[containers.Path, Any]]) -> Ids:
-    """A number is an id only by its name. So is a string, unless it is one word or ends like a file name."""
-    named: Ids = {}
-    others: Ids = {}
+def pick_ids(fields: Iterable[tuple[containers.Path, Any]]) -> Ids:
+    """A field is an id only by its name, and only if it is the sample's own: not in some object that it refers to."""
+    ids: Ids = {}
     for path, value in fields:
-        name = str(path[-1]) if path and isinstance(path[-1], str) else f"field {'.'.join(map(str, path))}"
-        name = wording.printable(name)
-        is_named = bool(_ID_NAME.fullmatch(name)) and not _NOT_AN_ID.search(name)
+        *outer, name = path or [None]
+        is_own = all(not isinstance(key, str) or _ABOUT_THE_SAMPLE.fullmatch(key) for key in outer)
+        if not (is_own and isinstance(name, str) and _ID_NAME.fullmatch(name)) or _NOT_AN_ID.search(name):
+            continue
         if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
             value = value.item()
         if isinstance(value, bytes | os.PathLike):
             value = os.fsdecode(value)
-        if type(value) is int and is_named:
-            named[name] = value
-        elif isinstance(value, str) and 0 < len(value) <= _MAX_ID_LENGTH and (is_named or _ID_LIKE.fullmatch(value)):
-            (named if is_named else others)[name] = wording.printable(value)
-    return dict([*named.items(), *others.items()][:_MAX_IDS])
+        if type(value) is int or (isinstance(value, str) and 0 < len(value) <= _MAX_ID_LENGTH):
+            ids[wording.printable(name)] = value if type(value) is int else wording.printable(str(value))
+    return dict(list(ids.items())[:_MAX_IDS])
 
 
 def nonfinite_values(sample: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def test_the_report_shows_the_lines_and_what_was_measured():
     lines = str(incident).splitlines()
     start = lines.index(f"  Patch       - {LOG_OF_ZERO[0]}")
     assert lines[start + 1] == f"              + {CLAMPED}"
-    assert "on 3 healthy batches nothing changes" in in_one_line(incident)
+    assert "on 4 healthy batches nothing changes" in in_one_line(incident)
     assert incident.cause.advice.startswith(f"Look at the data in row {BAD_ROW} first.")
     assert Path(incident.path, "fix.patch").read_text() == incident.cause.patch
     stored = incidents.read(incident.path)
@@ -255,7 +255,7 @@ def test_the_search_leaves_no_trace_and_runs_once():
     module, original = hooked(swapped.append)
     guard, model = train(module, max_steps=16)
     assert guard.incidents[0].count == 2
-    assert sum(swapped) == 4  # The failing batch and three healthy ones.
+    assert sum(swapped) == 5  # The failing batch and four healthy ones.
     assert module.Model.training_step.__code__ is original
     assert module.RUNS == [1]
     assert_identical(model.state_dict(), train(module, guard={"diagnose": False}, max_steps=16)[1].state_dict())

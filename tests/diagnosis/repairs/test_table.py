@@ -184,6 +184,7 @@ CASES = [
         "p = self.net(x).sigmoid().clamp(max=1 - 1e-6)\n" + fits("(-p).log1p().exp()"),
         "x[row] *= 30",
         "probs.clamp(max=1 - torch.finfo(probs.dtype).eps)",
+        guard={"min_loss_scale": 256},  # One overflow would be left to the scaler.
         **FP16,
     ),
     case("-1e9", fits("(self.net(x) + (~mask).half() * -1e9).softmax(1)"), NO_MASK, "(torch.float16).min", **FP16),

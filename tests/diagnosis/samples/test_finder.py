@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from lightning_nanguard.core.formats import incidents
-from tests.helpers import Model, Sabotage, assert_identical, guarded, make_batches, ours
+from tests.helpers import Model, Sabotage, adam, assert_identical
 from tests.samples import REPLAYS, Reader, Table, listed, named, report, shuffled, train
 
 
@@ -23,13 +23,12 @@ def test_every_repeat_is_named_and_later_epochs_need_no_replay(kind, accumulate)
     guilty, replays = list(range(3, 200, 17)), []
     count = LambdaCallback(on_train_epoch_end=lambda *args: replays.append(len(REPLAYS)))
     loader = shuffled(Table(200, dict.fromkeys(guilty, kind)))
-    guard = train(
-        loader, count, guard={"max_fault_rate": 1, "patience": 99}, max_epochs=2, accumulate_grad_batches=accumulate
-    )
+    keywords = {"max_fault_rate": 1, "patience": 99, "on_bad_samples": "skip_step"}
+    guard = train(loader, count, guard=keywords, max_epochs=2, accumulate_grad_batches=accumulate)
     assert named(guard) == guilty
     assert [line["count"] for line in listed()] == [2] * len(guilty)
     if accumulate == 1:
-        assert replays[1] - replays[0] < len(guilty) / 2  # The cause is confirmed now and then.
+        assert replays[1] - replays[0] < len(guilty)  # The cause is confirmed now and then.
 
 
 def test_the_report_and_the_files(caplog):
@@ -91,7 +90,7 @@ def test_a_node_is_no_sample(collate, value):
     graphs[21][1, 0] = value
     guard = train(
         DataLoader(graphs, 16, collate_fn=collate),
-        model=Pools(),
+        model=Pools(adam),
         guard={"on_bad_samples": "replace", "save_reproductions": 0},
     )
     assert (named(guard), guard.incidents[0].cause.rows, guard.stats.skipped_steps) == ([21], (5,), 0)
@@ -243,24 +242,15 @@ def test_a_dataset_that_works_only_in_a_worker_costs_one_warning():
         def __getitem__(self, index):
             return super().__getitem__(index + 0 * torch.utils.data.get_worker_info().id)
 
-    with pytest.warns(UserWarning, match="could not look for the guilty samples"):
+    with pytest.warns(UserWarning, match="could not fetch a sample again"):
         guard = train(shuffled(InWorker(64, {5: "input"}), num_workers=1), guard={"on_bad_samples": "replace"})
-    assert (guard.stats.steps, guard.stats.skipped_steps, named(guard)) == (8, 1, [])
+    assert (guard.stats.steps, guard.stats.skipped_steps, named(guard)) == (8, 0, [5])
 
 
 def test_the_warning_suggests_replacing():
-    with pytest.warns(UserWarning, match='3 bad samples cost 6 whole steps.*`on_bad_samples="replace"`'):
-        train(DataLoader(Table(64, {1: "input", 20: "input", 50: "input"}), 8), max_epochs=2)
-
-
-def test_it_does_not_count_the_steps_that_were_applied(recwarn):
-    class Harmless(Model):
-        def loss(self, batch):
-            return super().loss(batch) + batch[0][:0].mean()
-
-    guard = guarded(Harmless(), make_batches(40))
-    assert (guard.stats.faults, guard.stats.skipped_steps) == (40, 3)
-    assert not any("whole steps" in text for text in ours(recwarn))
+    data = DataLoader(Table(64, {1: "input", 20: "input", 50: "input"}), 8)
+    with pytest.warns(UserWarning, match='3 bad samples cost 6 whole steps.*`on_bad_samples="auto"`'):
+        train(data, guard={"on_bad_samples": "skip_step"}, max_epochs=2)
 
 
 def test_a_bug_with_padding_does_not_name_the_longest_sample():

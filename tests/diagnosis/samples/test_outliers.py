@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_nanguard import TrainingHaltedError
 from tests.helpers import Manual, Sabotage, adam, assert_identical, make_trainer
 from tests.samples import Reader, Table, named, report, shuffled, train
 
@@ -40,8 +39,10 @@ def test_a_spike_is_a_fault_before_its_update(on_bad_samples):
     assert guard.stats.skipped_steps == (4 if on_bad_samples == "skip_step" else 0)
 
 
-@pytest.mark.parametrize(("keywords", "options"), [({}, {}), (SPIKES, {"gradient_clip_val": 1.0})])
-def test_a_spike_is_left_alone_by_default_and_under_clipping(keywords, options):
+@pytest.mark.parametrize(
+    ("keywords", "options"), [({"rollback_on_spike": False}, {}), ({}, {"gradient_clip_val": 1.0})]
+)
+def test_a_spike_is_left_alone_on_request_and_under_clipping(keywords, options):
     loader = DataLoader(with_target(1e5, 77), 8)
     make_trainer(**options).fit(plain := Reader(optimizer=adam), loader)
     model = Reader(optimizer=adam)
@@ -64,30 +65,16 @@ def test_manual_optimization(clips):
     assert (named(guard), guard.stats.skipped_steps) == (([], 0) if clips else ([77], 1))
 
 
-@pytest.mark.parametrize("diagnose", [True, False])
-def test_wrecked_weights_are_no_outlier(diagnose):
-    guard = train(shuffled(Table(400)), Sabotage([20], 1e4), guard=SPIKES | {"diagnose": diagnose})
-    assert [incident.cause.phase for incident in guard.incidents] == ["divergence"]
-    assert (guard.stats.rollbacks, guard.stats.faults) == (1, 0)
+def test_wrecked_weights_are_no_outlier():
+    guard = train(shuffled(Table(400)), Sabotage([20], 1e4))
+    assert ([incident.cause.phase for incident in guard.incidents], guard.stats.rollbacks) == (["divergence"], 1)
 
 
 @pytest.mark.parametrize("diagnose", [True, False])
-def test_a_new_level_of_the_data_costs_one_step(diagnose):
-    table = Table(800)
-    table.y[160:] *= 1e4
-    guard = train(
-        DataLoader(table, 8), model=Reader(optimizer=adam), guard=SPIKES | {"diagnose": diagnose, "max_rollbacks": 99}
-    )
-    assert (guard.stats.steps, guard.stats.skipped_steps <= 1 + guard.stats.rollbacks) == (100, True)
-
-
-def test_skipping_spikes_never_halts_a_run():
-    loader = DataLoader(with_target(1e5, *range(80, 800, 8), size=800), 8)
-    try:
-        guard = train(loader, model=Reader(optimizer=adam), guard=SPIKES | {"max_fault_rate": 0.05})
-    except TrainingHaltedError as halt:
-        pytest.fail(str(halt))
-    assert guard.stats.skipped_steps == 5
+def test_a_new_level_of_the_data_costs_patience_steps(diagnose):
+    (table := Table(400)).y[160:] *= 1e4
+    guard = train(DataLoader(table, 8), model=Reader(optimizer=adam), guard={"diagnose": diagnose})
+    assert (guard.stats.skipped_steps, guard.stats.replaced_samples, guard.stats.rollbacks) == (10, 0, 0)
 
 
 def test_warn_names_the_sample_and_changes_nothing():

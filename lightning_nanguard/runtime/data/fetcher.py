@@ -1,0 +1,105 @@
+"""Fetches and collates as a `DataLoader` does, for any keys. Where that runs the user's code, it lives in a worker."""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
+
+from lightning_nanguard.runtime import containers, tensors
+from lightning_nanguard.runtime.data import samples
+
+Keys = Sequence[Any]
+"""What a sampler yields for one batch. Usually these are indices."""
+
+
+class Fetcher:
+    """It keeps each sample, so that a random transform draws only once for it."""
+
+    def __init__(self, dataset: Any, collate_fn: Any, collates: bool, takes_lists: bool) -> None:
+        self._dataset, self._collate_fn, self._collates, self._takes_lists = dataset, collate_fn, collates, takes_lists
+        self._kept: dict[str, Any] = {}
+
+    @property
+    def runs_only_torch(self) -> bool:
+        return self._collate_fn in (default_collate, default_convert) and _is_plain(self._dataset)
+
+    def sample(self, key: Any, anew: bool = False) -> Any:
+        if anew or repr(key) not in self._kept:
+            fetched = self._fetch_all([key])
+            is_list_of_one = self._collates and type(fetched) is list and len(fetched) == 1
+            self._kept[repr(key)] = fetched[0] if is_list_of_one else fetched
+        return self._kept[repr(key)]
+
+    def forget(self, key: Any = ...) -> None:
+        """One sample, or all."""
+        self._kept = {name: sample for name, sample in self._kept.items() if key is not ... and name != repr(key)}
+
+    def collate(self, keys: Keys) -> Any:
+        inner = self._dataset
+        while isinstance(inner, Subset):
+            inner = inner.dataset
+        if self._takes_lists or (self._collates and getattr(inner, "__getitems__", None)):
+            return self._collate_fn(self._fetch_all(keys))
+        fetched = [samples.copy(self.sample(key)) for key in keys]
+        return self._collate_fn(fetched if self._collates else fetched[0])
+
+    def is_finite(self, key: Any, anew: bool = False) -> bool:
+        return not samples.nonfinite_values(self.sample(key, anew))
+
+    def shapes(self, key: Any) -> list[tuple[int, ...]]:
+        return samples.shapes(self._fetch_all([key]))
+
+    def ids(self, key: Any) -> samples.Ids:
+        return samples.ids_of(self.sample(key))
+
+    def fingerprint(self, key: Any) -> int:
+        fingerprint = samples.fingerprint(lambda: self.sample(key, anew=True))
+        self.forget(key)
+        return fingerprint
+
+    def _fetch_all(self, keys: Keys) -> Any:
+        with _rows_kept(self._dataset, () if self.runs_only_torch else keys):
+            if not self._collates:
+                return samples.copy(self._dataset[list(keys) if self._takes_lists else keys[0]])
+            fetch_all = getattr(self._dataset, "__getitems__", None)
+            return samples.copy(fetch_all(list(keys)) if fetch_all else [self._dataset[key] for key in keys])
+
+
+def _is_plain(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _is_plain(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_plain, dataset.datasets))
+    return type(dataset) in (TensorDataset, list, tuple, torch.Tensor, np.ndarray)
+
+
+@contextmanager
+def _rows_kept(dataset: Any, keys: Iterable[Any]) -> Iterator[None]:
+    """Undo what fetching does to the stored samples, as `x = self.images[index]; x /= 255` does.
+
+    The next fetch must give the same, and a worker shares a memory map with the training process.
+    """
+    saved = [(row, samples.copy(row)) for key in keys for row in _stored_rows(dataset, key)]
+    try:
+        yield
+    finally:
+        for row, before in saved:
+            if isinstance(row, np.ndarray) and row.tobytes() != before.tobytes():
+                row[...] = before
+            elif isinstance(row, torch.Tensor) and samples.checksum(row) != samples.checksum(before):
+                tensors.overwrite(row, before)
+
+
+def _stored_rows(dataset: Any, key: Any) -> Iterator[Any]:
+    if (index := samples.as_index(key)) is None:
+        return
+    dataset, index, _ = samples.resolve(dataset, index)
+    for held in getattr(dataset, "__dict__", {}).values() if isinstance(dataset, Sized) else ():
+        is_array = type(held) in (np.ndarray, np.memmap, torch.Tensor) and held.ndim > 0
+        if (is_array or type(held) is list) and len(held) == len(dataset):
+            yield from (
+                leaf for _, leaf in containers.leaves(held[index]) if isinstance(leaf, np.ndarray | torch.Tensor)
+            )
