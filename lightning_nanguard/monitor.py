@@ -2,14 +2,13 @@
 
 import math
 import uuid
+from contextlib import suppress
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.levels import Levels
 from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.trouble import NonFiniteState, Plan, Reading, Verdict
 from lightning_nanguard.measure.buffers import BufferCheck
@@ -20,10 +19,8 @@ from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MAX_MICRO_BATCHES
+from lightning_nanguard.runtime.optimizers import learning_rates
 from lightning_nanguard.step import Phase, Step
-
-_SIGTERM_CODES = (None, 0, 143)
-"""Lightning turns SIGTERM into an exit, whose code depends on its version."""
 
 
 class StepMonitor:
@@ -51,13 +48,15 @@ class StepMonitor:
         self._last: tuple[Reading, Verdict] | None = None
         self._interventions: object = (history.rollbacks, history.retried_steps, None)
         self._logged_weights: object = None
-        self._levels = Levels()  # A guard has its own.
+        self._judge = policy or Policy.watching()
+        """A monitor on its own takes its verdict from a policy too."""
         self._error: BaseException | None = None
 
         self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
         if timeline and loop.loggers.has_tensorboard:
-            self.timeline = Timeline(Records(loop.loggers, self.fit_id, history.lineage, self.step_number), history)
+            records = Records(loop.loggers, self.fit_id, history.lineage, self.step_number)
+            self.timeline = Timeline(records, history, loop.loggers.hyperparameters())
         history.lineage.append(self.fit_id)
 
         self._state_check = None  # A guard makes its own checks, and calls `note_state`.
@@ -106,22 +105,23 @@ class StepMonitor:
     def count(self, reading: Reading, plan: Plan) -> None:
         self.step_number, skipped = self._loop.step_number, plan.undo or reading.skipped_by_scaler
         self._history.count(plan.verdict, skipped)
-        self._history.health.note_step(self.step_number, plan.verdict, skipped)
+        self._history.health.note_step(self.step_number, plan.verdict)
         if self._state_check is not None:
-            self._watch_without_guard(reading)
+            self._watch_without_guard(reading, plan)
         if self._explains_overflows:
             self.notices.follow_overflows(self.step_number, reading, plan.verdict)
 
-    def note_levels(self) -> None:
-        """With several optimizers, a loss that rises says nothing."""
-        levels, health = self._policy.levels if self._policy else self._levels, self._history.health
-        if (levels.lost_for or health.high_loss) and len(self._loop.state.optimizers) == 1:
-            if health.high_loss is None and self.timeline and self._policy is None:
+    def note_standing(self) -> None:
+        health, judge = self._history.health, self._judge
+        if (concern := judge.concern(len(self._loop.state.optimizers) > 1)) or health.concern:
+            if self._policy is None and self.timeline and judge.levels.lost_for == 1:
                 self.timeline.mark(self.step_number, events.SPIKE)
-            health.note_levels(levels)
+            health.note_concern(concern)
+        if health.last_restore is not None and not health.is_back:
+            health.is_back = judge.has_regained_level
 
-    def _watch_without_guard(self, reading: Reading) -> None:
-        self._levels.add_loss(self.step_number, reading.loss)
+    def _watch_without_guard(self, reading: Reading, plan: Plan) -> None:
+        self._judge.observe(self.step_number, reading, plan)
         if reading.weight_squares is not None:
             squares = zip(self.meter.weights.items(), reading.weight_squares, strict=False)
             bad = tuple(name for (name, weight), square in squares if math.isnan(square) and weight.requires_grad)
@@ -148,7 +148,7 @@ class StepMonitor:
 
     def log(self, reading: Reading, plan: Plan) -> None:
         """Log the step that was just counted."""
-        self.note_levels()
+        self.note_standing()
         try:
             self._log(reading, plan.verdict)
         except Exception as error:
@@ -185,8 +185,10 @@ class StepMonitor:
         if status != "running":
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
         if self.timeline:
-            error = self._error
-            if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in _SIGTERM_CODES):
-                status = "interrupted"
+            health = self._history.health
+            health.lr_factor = self._judge.lr_factor
+            with suppress(Exception):  # A rate may be a tensor on a device that has failed.
+                rate = max(max(learning_rates(each)) for each in self._loop.state.optimizers) * health.lr_factor
+                health.rate = rate if math.isfinite(rate) else None
             with self._loop.console.attempt("write the NanGuard tab's data"):
-                self.timeline.flush(status, wording.error_summary(error) if error and status == "failed" else "")
+                self.timeline.flush(status, self._error)

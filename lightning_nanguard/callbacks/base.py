@@ -8,7 +8,7 @@ from typing_extensions import override
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.integration import internals, namespaces
+from lightning_nanguard.integration import crashes, internals, namespaces
 from lightning_nanguard.integration.adapters import MonitoredFit
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.monitor import StepMonitor
@@ -137,6 +137,13 @@ class StepCallback(Callback):
         fit, self._fit = self._fit, None
         if fit is not None:
             fit.fail(exception)
+        elif self._speaks_for(trainer):
+            crashes.record(trainer, self._history, exception)
+
+    def _speaks_for(self, trainer: pl.Trainer) -> bool:
+        """One record is enough, and a guard or a monitor that is attached to the fit has written its own."""
+        ours = [each for each in internals.callbacks(trainer) if isinstance(each, StepCallback)]
+        return self is ours[0] and not any(each._fit for each in ours)  # noqa: SLF001
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

@@ -1,5 +1,6 @@
 """What the user gets to see: totals, incidents and their causes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -106,6 +107,8 @@ class Diagnosis:
     """Those of them that have an index or ids."""
     is_repaired: bool = False
     """Whether every micro-batch that holds one has a stand-in, on every rank."""
+    is_repeated: bool = False
+    """Whether it only gives the last cause again."""
     left_out: int = 0
     """How many samples were left out of validation for it."""
 
@@ -121,13 +124,46 @@ class Outcome:
     worth_saving: bool = True
     """Whether the model now holds a state from which training could go on."""
     weights_are_lost: bool = False
+    reason: str = ""
     topic: str = ""
     """What is notable is told once for each incident and topic. By default that is the action."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Occurrence:
+    """One time that an incident came up, and what was done then. It holds nothing from a sample but its index."""
+
+    step: int
+    """On the loggers' axis."""
+    position: Position
+    action: Action
+    outcome: str
+    rows: tuple[int, ...] = ()
+    samples: tuple[int, ...] = ()
+    parameters: str = ""
+
+    def describe(self, stage: Stage) -> str:
+        rows, samples = (wording.listing(each, 10) for each in (self.rows, self.samples))
+        parts = [
+            _when(stage, self.position),
+            rows and f"rows {rows}",
+            samples and f"samples {samples}",
+            self.parameters,
+        ]
+        return "; ".join(filter(None, parts))
+
+
+def _when(stage: Stage, at: "Position | Incident") -> str:
+    return f"{_BATCH_OF[stage]} {at.batch_idx:,} of epoch {at.epoch:,}, global step {at.global_step:,}"
+
+
+def affected(parameters: Sequence[str]) -> str:
+    return f"{wording.count(len(parameters), 'parameter')}: {wording.listing(parameters)}" if parameters else ""
+
+
 @dataclass(kw_only=True)
 class Incident:
-    """A fault and its repeats. `str(incident)` is the report.
+    """A fault and its repeats. `str(incident)` is the report. The place, parameters and cause are the first one's.
 
     Attributes:
         total_batch_idx: The first guilty batch, counted from 0 over the whole run.
@@ -158,17 +194,20 @@ class Incident:
     _outcome: str = field(default="", repr=False)
     _id: str = field(default="", repr=False)
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
+    _latest: Occurrence | None = field(default=None, repr=False)
+    _actions: list[Occurrence] = field(default_factory=list, repr=False)  # The latest rollbacks, and any halt.
     _reproduction: str | None = field(default=None, repr=False)  # Its path, if it is not in the incident's folder.
 
     def __str__(self) -> str:
-        when = f"{_BATCH_OF[self.stage]} {self.batch_idx:,} of epoch {self.epoch:,}, global step {self.global_step:,}"
-        affected = f"{wording.count(len(self.parameters), 'parameter')}: {wording.listing(self.parameters)}"
+        when, last = _when(self.stage, self), self._latest
         samples = ("Samples", self._blame.describe(self.count))
         finding = finding_of(self.cause).inserting(samples, before=("In fp32", "Patch", "Upstream", "No patch"))
         finding = finding.adding(
-            ("When", f"{self.count:,} times, first at {when}" if self.count > 1 else when),
-            ("Affected", affected if self.parameters else None),
-            ("Guard", self._outcome),
+            ("Affected", affected(self.parameters)),
+            ("When", f"{self.count:,} times. The above is of the first: {when}" if self.count > 1 else when),
+            ("Latest", last.describe(self.stage) if last and self.count > 1 else None),
+            *(("Guard", f"Step {each.step:,}: {each.outcome}") for each in self._actions if len(self._actions) > 1),
+            ("Guard", self._outcome if len(self._actions) <= 1 else None),
             ("Fix", self.cause.advice),
             ("Saved in", self.path),
             ("Batch in", self._reproduction),

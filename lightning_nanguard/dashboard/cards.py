@@ -11,15 +11,17 @@ from lightning_nanguard.core import wording
 _DONE = {"warn": "warned", "skip": "skipped", "rollback": "rolled back", "halt": "halted"}
 _STAGES = {"validate": "Validation", "test": "Test", "predict": "Prediction"}
 _CONTINUATION = re.compile(r" {14}\S")
+_MOST_OCCURRENCES = 200
 _CODE = ("  Patch", "   ")
 
 Entry = dict[str, Any]
 
 
-def card(incident: Entry) -> Entry:
+def card(incident: Entry, start: int, stop: int) -> Entry:
+    """It says what happened at each of its steps from `start` up to `stop`."""
     step, global_step, count = incident["step"], incident["global_step"], incident["count"]
     steps_by_action: dict[str, list[int]] = {}
-    for at, action in incident["events"]:
+    for at, action, _ in incident["events"]:
         steps_by_action.setdefault(_done(action), []).append(at)
     if (
         incident["events"] and incident["events"][0][0] != step
@@ -33,7 +35,7 @@ def card(incident: Entry) -> Entry:
     heading = ", then ".join([f"{where} · {first}", *(f"{done} at {_steps(steps_by_action[done])}" for done in later)])
     details = []
     if count > 1:
-        last = max((at for at, _ in incident["events"]), default=step)
+        last = max((at for at, *_ in incident["events"]), default=step)
         details.append(f"{count:,} times" + (f", last at step {last:,}" if last > step else ""))
     if samples := incident["samples"]:
         more = incident["sample_count"] - len(samples)
@@ -48,6 +50,8 @@ def card(incident: Entry) -> Entry:
             " of every optimizer."
         )
     kept = {key: incident[key] for key in ("id", "step", "stage", "action", "count", "title")}
+    in_view = [(at, text) for at, _, text in incident["events"] if start <= at < stop and text and count > 1]
+    kept["occurrences"] = dict(in_view[:_MOST_OCCURRENCES])
     return kept | {"heading": heading, "details": details, "note": note, "report": _unwrapped(incident)}
 
 
@@ -74,12 +78,12 @@ def _steps(steps: list[int]) -> str:
 def links(incidents: list[Entry], mark: str, steps: np.ndarray, edges: np.ndarray) -> list[tuple[int, str] | None]:
     """For each bucket, the step of its first such mark and the id of that mark's incident, which may be empty."""
     if mark in ("rollback", "halt"):
-        owners = {at: each["id"] for each in incidents for at, action in each["events"] if action == mark}
+        owners = {at: each["id"] for each in incidents for at, action, _ in each["events"] if action == mark}
         candidates = [each for each in incidents if each["action"] in (mark, "halt")]
     else:
         is_training = {"fault": True, "evaluation": False}.get(mark)
         candidates = [each for each in incidents if (each["stage"] == "train") == is_training]
-        owners = {at: each["id"] for each in candidates for at in (each["step"], *(at for at, _ in each["events"]))}
+        owners = {at: each["id"] for each in candidates for at in (each["step"], *(at for at, *_ in each["events"]))}
 
     def link(step: int) -> tuple[int, str]:
         # Format version 1 lists no repeats, so theirs are known only while there is one incident to choose from.

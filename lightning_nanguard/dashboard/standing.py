@@ -1,7 +1,8 @@
 """How each run stands: its verdict, whether it is still writing, and its first trouble."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.health import LEVELS, Assessment, Health, assess, further_counts
-from lightning_nanguard.core.levels import Levels
-from lightning_nanguard.core.trouble import Verdict
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.trouble import Plan, Reading, Verdict
 from lightning_nanguard.dashboard.history import History
 
 _LEAST_SILENCE_SECONDS = 60
@@ -26,6 +27,7 @@ class Run:
     """The time of its last record, and a number that grows with each."""
     summaries: list[Summary]
     has_layer_values: bool = False
+    is_guarded: bool = True
 
 
 def rebuilt(history: History) -> list[Summary]:
@@ -34,20 +36,21 @@ def rebuilt(history: History) -> list[Summary]:
         return []
     health, marks = Health(), np.zeros(history.last - history.first + 1, np.int64)
     np.bitwise_or.at(marks, history.marks[:, 0] - history.first, history.marks[:, 1])
-    levels, losses = Levels(), history.loss_and_scale[:, 0].tolist()
+    policy, losses = Policy.watching(), history.loss_and_scale[:, 0].tolist()
     for step, loss, bits in zip(history.steps.tolist(), losses, marks[history.steps - history.first], strict=True):
         verdict = Verdict.FAULT if bits & events.FAULT else Verdict.OVERFLOW if bits & events.OVERFLOW else None
-        health.note_step(step, verdict or Verdict.HEALTHY, verdict is not None)
-        levels.add_loss(step, loss)
-        health.note_levels(levels)
+        health.note_step(step, verdict or Verdict.HEALTHY)
+        policy.observe(step, Reading(loss), Plan(verdict or Verdict.HEALTHY))
+        health.note_concern(policy.concern(has_rivals=False))
         if bits & events.SPIKE:
-            health.note_spike(step)
+            health.note_trouble(step)
         if bits & (events.ROLLBACK | events.HALT):
             health.note_restore(step)
-            levels = Levels()
+            policy = Policy.watching()
     for incident in history.incidents:
         health.note_first_trouble(incident["step"], incident["title"])
-    return [history.latest | {"health": health, "error": "", "trained": True, "longest_gap": _ASSUMED_GAP_SECONDS}]
+    unknown = {"error": "", "hyperparameters": {}, "longest_gap": _ASSUMED_GAP_SECONDS}
+    return [history.latest | unknown | {"health": health, "trained": True}]
 
 
 def _latest(summaries: list[Summary]) -> Summary:
@@ -71,17 +74,40 @@ def _counts(totals: Mapping[str, int]) -> str:
     return ", ".join([*counts, *further_counts(totals)]) if totals["steps"] else ""
 
 
-def _row(run: Run, age: float) -> dict[str, Any]:
+def _gains(totals: Mapping[str, int], health: Health) -> dict[str, Any]:
+    """What the guard saved, and what that cost."""
+    count = Counter(totals)
+    return {
+        "steps": count["steps"],
+        "kept": totals.get("applied", count["steps"] - count["skipped_steps"]) - count["rolled_back_steps"],
+        "rolled_back": count["rolled_back_steps"],
+        "replaced": count["replaced_samples"],
+        "left_out": count["left_out_samples"],
+        "rate": health.rate,
+        "lr_factor": health.lr_factor,
+    }
+
+
+def _row(run: Run, age: float, was_resumed: bool) -> dict[str, Any]:
     if not (summaries := run.summaries):
-        verdict = Assessment("unknown", "No readable records")
+        verdict = Assessment("unknown", "No readable records" if run.is_guarded else "Not guarded")
         if run.has_layer_values:
             verdict = Assessment("unknown", "Layer values only", "add NanGuardCallback for a verdict")
-        return {"verdict": vars(verdict) | {"totals": ""}, "status": "", "first_trouble": None, "cause": ""}
+        nothing: dict[str, Any] = {
+            "status": "",
+            "first_trouble": None,
+            "cause": "",
+            "checkpoint": None,
+            "hyperparameters": {},
+        }
+        return {"verdict": vars(verdict) | {"totals": ""}} | nothing | _gains({}, Health())
     summary = _latest(summaries)
     status, health = summary["status"], summary["health"]
     if status == "running" and age > max(_LEAST_SILENCE_SECONDS, _GAPS_OF_SILENCE * summary["longest_gap"]):
         status = "silent"
     verdict = assess(health, summary["totals"], status, summary["error"])
+    if was_resumed:  # The run that took over has the verdict.
+        verdict = replace(verdict, level="unknown")
     healths = [health, *(each["health"] for each in summaries if not each["trained"])]
     firsts = [step for step in (verdict.since, *(each.first_trouble for each in healths)) if step is not None]
     return {
@@ -89,7 +115,9 @@ def _row(run: Run, age: float) -> dict[str, Any]:
         "status": status,
         "first_trouble": min(firsts, default=None),
         "cause": next((each.cause for each in healths if each.cause), ""),
-    }
+        "checkpoint": health.halt_checkpoint if status == "halted" else None,
+        "hyperparameters": max((each["hyperparameters"] for each in (summary, *summaries)), key=len),
+    } | _gains(summary["totals"], health)
 
 
 def overview(runs: Mapping[str, Run], now: float) -> list[dict[str, Any]]:
@@ -104,11 +132,13 @@ def overview(runs: Mapping[str, Run], now: float) -> list[dict[str, Any]]:
     for name, run in runs.items():
         successors = (resumed_in.get(each["fit"], name) for each in run.summaries)
         row = {"name": name, "stamp": run.stamp, "resumed_in": next((to for to in successors if to != name), None)}
-        rows.append(row | _row(run, age=now - run.stamp[0]))
+        has_ended_early = any(each["status"] != "finished" for each in run.summaries)
+        was_resumed = bool(row["resumed_in"]) and has_ended_early
+        rows.append(row | {"is_guarded": run.is_guarded} | _row(run, now - run.stamp[0], was_resumed))
     return sorted(rows, key=_urgency)
 
 
 def _urgency(row: dict[str, Any]) -> tuple[Any, ...]:
-    """Within a level, dead runs come first, and those that another has taken over from come last."""
+    """Within a level, dead runs come first."""
     is_dead = row["verdict"]["is_lost"] or row["status"] == "silent"
-    return LEVELS.index(row["verdict"]["level"]), bool(row["resumed_in"]), not is_dead, -row["stamp"][0], row["name"]
+    return LEVELS.index(row["verdict"]["level"]), not is_dead, -row["stamp"][0], row["name"]

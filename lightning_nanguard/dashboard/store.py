@@ -56,7 +56,9 @@ class Store:
         known |= self._read_summaries(context, experiment, index, stale)
         with self._lock:
             self._runs |= {(experiment, name): known[name] for name in stale}
-        return standing.overview({name: known[name] for name in index}, time.time())
+        every = self._provider.list_runs(context, experiment_id=experiment) if index else ()
+        unguarded = {run.run_name: standing.Run((run.start_time or 0, 0), [], is_guarded=False) for run in every}
+        return standing.overview(unguarded | {name: known[name] for name in index}, time.time())
 
     def _read_summaries(
         self, context: Any, experiment: str, index: _Index, stamps: dict[str, tuple[float, int]]

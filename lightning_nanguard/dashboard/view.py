@@ -99,7 +99,7 @@ def view(history: History, start: int | None, stop: int | None, width: int, chan
         "marks": {name: np.diff(np.searchsorted(steps, edges)).tolist() for name, steps in marked.items()},
         "links": {name: cards.links(history.incidents, name, steps, edges) for name, steps in marked.items()},
         "resumes": history.resumes,
-        "incidents": list(map(cards.card, history.incidents)),
+        "incidents": [cards.card(incident, start, stop) for incident in history.incidents],
         "channels": _channels(history),
         "heat": _heat(history, channel, edges),
     }

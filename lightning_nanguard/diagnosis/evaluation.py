@@ -45,12 +45,13 @@ class EvaluationDiagnoser:
     def explain(self, bad: Sequence[str], fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
         """`bad` names the step's results that are not finite, and `fields` those of its batch."""
         symptom = (tuple(bad), tuple(fields))
-        if (cause := self._repeats.presume(symptom)) is None:
-            with self._loop.signals.held():
-                cause = self._replay(f"{bad[0]} is not finite", fields, micro_batch)
-            if self._find(cause) is None:
-                self._causes.append(cause)
-            self._repeats.note(symptom, cause)
+        if (cause := self._repeats.presume(symptom)) is not None:
+            return replace(cause, rows=None)
+        with self._loop.signals.held():
+            cause = self._replay(f"{bad[0]} is not finite", fields, micro_batch)
+        if self._find(cause) is None:
+            self._causes.append(cause)
+        self._repeats.note(symptom, cause)
         return cause
 
     def add_samples(

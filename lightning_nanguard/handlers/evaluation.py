@@ -48,7 +48,7 @@ class Reports:
         run_id, timeline = uuid.uuid4().hex[:12], None
         dirpath = loop.ranks.broadcast(config.folder or loop.default_dirpath(run_id))
         if loop.loggers.has_tensorboard:
-            timeline = Timeline(Records(loop.loggers, run_id, history.lineage, loop.step_number), history)
+            timeline = Timeline(Records(loop.loggers, run_id, history.lineage, loop.step_number), history, {})
             timeline.set_parameters([])
         return cls(Incidents(loop, history, dirpath, timeline, notify), timeline, loop.step_number)
 
@@ -217,7 +217,7 @@ class EvaluationGuard:
 
     def _write(self, status: str) -> None:
         reports, totals = self._reports, self._history.totals
-        reports.incidents.save(reports.step)
+        reports.incidents.save()
         self._loop.loggers.scalars(
             reports.step, {tags.SCALARS + name: float(totals[name]) for name in _LOGGED if totals[name]}, {}
         )

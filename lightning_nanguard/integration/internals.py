@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.logger import _flatten_dict
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -107,6 +108,13 @@ def rewind_result(result: Any, state: tuple[Any, ...]) -> None:
 def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """`trainer.callback_metrics`, without the refresh that reading the property sets off."""
     return trainer._logger_connector._callback_metrics
+
+
+def logged_hyperparameters(trainer: Trainer) -> dict[str, Any]:
+    """Flat, and without those that were saved with `logger=False`."""
+    owners = (trainer.datamodule, trainer.lightning_module)  # type: ignore[attr-defined]
+    logged = (dict(owner.hparams) for owner in owners if owner is not None and owner._log_hyperparams)
+    return {name: value for values in logged for name, value in _flatten_dict(values).items()}
 
 
 def logger_prefix(logger: Any) -> str:

@@ -1,6 +1,7 @@
 """Sends scalars to every logger, reports to those that can show text, and the tab's records to TensorBoard."""
 
 import html
+import math
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -15,12 +16,18 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.integration import internals
 from lightning_nanguard.runtime.internals import is_a
 
+_MOST_HYPERPARAMETERS = 200
+
+
+def _for_json(value: bool | int | float | str) -> bool | int | float | str:
+    return value if not isinstance(value, str) and abs(value) < math.inf else f"{value!s:.100}"
+
 
 class LightningLoggers:
     """Implements `runtime.loop.Loggers`."""
 
     def __init__(self, trainer: Trainer, console: Console) -> None:
-        self._console = console
+        self._trainer, self._console = trainer, console
         self._all: list[Any] = list(trainer.loggers) if trainer.is_global_zero else []
         self._boards = [logger for logger in self._all if is_a(logger, "TensorBoardLogger")]
         self.has_tensorboard = bool(self._boards)
@@ -41,6 +48,15 @@ class LightningLoggers:
                     internals.add_summary(logger, summary, step)
                 else:
                     logger.log_metrics({**common, **tensorboard_only}, step)
+
+    def hyperparameters(self) -> dict[str, bool | int | float | str]:
+        trainer, found = self._trainer, dict[str, Any]()
+        with self._console.attempt("read the hyperparameters"):
+            for optimizer in trainer.optimizers[:1]:
+                found = {"optimizer": type(optimizer).__name__, "lr": optimizer.defaults.get("lr")}
+            found |= {"precision": str(trainer.precision)} | internals.logged_hyperparameters(trainer)
+        plain = {str(key): value for key, value in found.items() if type(value) in (bool, int, float, str)}
+        return {key: _for_json(plain[key]) for key in list(plain)[:_MOST_HYPERPARAMETERS]}
 
     def text(self, tag: str, text: str, step: int) -> None:
         for logger in self._all:

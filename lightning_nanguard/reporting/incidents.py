@@ -14,7 +14,9 @@ from lightning_nanguard.core.records import (
     Action,
     Diagnosis,
     Incident,
+    Occurrence,
     Outcome,
+    affected,
     finding_of,
     without_private_data,
 )
@@ -24,7 +26,7 @@ from lightning_nanguard.reporting.timeline import Timeline
 from lightning_nanguard.runtime.loop import Loop
 
 _ALSO_APPLIED = " Some repeats were applied, with finite gradients."
-_FULL_REPORTS = 10
+_FULL_REPORTS = _LISTED = 10
 
 
 class Incidents:
@@ -49,8 +51,19 @@ class Incidents:
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
         action = outcome.action
+        occurrence = Occurrence(
+            step=step,
+            position=diagnosis.position,
+            action=action,
+            outcome=outcome.text,
+            rows=(diagnosis.cause.rows or ())[:_LISTED],
+            samples=tuple(sample.index for sample in diagnosis.samples[:_LISTED] if sample.index is not None),
+            parameters=affected(trouble.parameters),
+        )
+        actions = [occurrence] if action in ("rollback", "halt") else []
         if (incident := self._history.find(diagnosis.cause, diagnosis.stage)) is not None:
-            incident.count += trouble.reading is not None or trouble.state is not None
+            incident._latest, incident._actions = occurrence, [*incident._actions, *actions][-_LISTED:]
+            incident.count += not diagnosis.is_repeated or trouble.reading is not None
             self.samples.add(incident, diagnosis.samples)
             if trouble.is_harmless and incident.action == "skip" and _ALSO_APPLIED not in incident._outcome:
                 incident._outcome += _ALSO_APPLIED
@@ -66,6 +79,8 @@ class Incidents:
                 _outcome=outcome.text,
                 _id=name,
                 _step=step,
+                _latest=occurrence,
+                _actions=actions,
             )
             self.samples.add(incident, diagnosis.samples)
             if outcome.topic:
@@ -74,19 +89,21 @@ class Incidents:
         if is_news:
             with self._console.attempt("run `on_incident`"):
                 self._notify(incident)
-        self._mark(incident, action, step)
+        self._mark(incident, occurrence)
         return incident
 
-    def _mark(self, incident: Incident, action: Action, step: int) -> None:
-        health = self._history.health
-        health.note_first_trouble(step, finding_of(incident.cause).headline)
-        if action in ("rollback", "halt"):
-            health.note_restore(step)
+    def _mark(self, incident: Incident, occurrence: Occurrence) -> None:
+        health, headline = self._history.health, finding_of(incident.cause).headline
+        health.note_first_trouble(occurrence.step, headline)
+        if occurrence.action in ("rollback", "halt"):
+            health.note_restore(occurrence.step, headline)
+        elif incident.cause.phase == "divergence":
+            health.note_trouble(occurrence.step)
         if self._timeline:
-            self._timeline.add_event(incident, step, action)
+            self._timeline.add_event(incident, occurrence)
 
     def mark_spike(self, step: int) -> None:
-        self._history.health.note_spike(step)
+        self._history.health.note_trouble(step)
         if self._timeline:
             self._timeline.mark(step, events.SPIKE)
 
@@ -106,7 +123,7 @@ class Incidents:
             if dropped is not None:
                 self._discard(dropped)
         incident.path, incident._reproduction = self._ranks.broadcast((path, incident._reproduction))
-        self._show(incident, incident._step)
+        self._show(incident)
         if self._opened <= _FULL_REPORTS or incident.action == "rollback":
             self._say(incident, str(incident))
         else:
@@ -143,23 +160,24 @@ class Incidents:
             self._say(incident, f"NanGuard: {incident.count:,} times so far: {finding_of(incident.cause).headline}")
         else:
             return False
-        self.save(step)
+        self.save()
         return news
 
     def _say(self, incident: Incident, text: str, action: Action | None = None) -> None:
         if (action or incident.action) != "halt":  # The exception carries the report.
             self._console.say(wording.printable(text), logging.WARNING)
 
-    def _show(self, incident: Incident, step: int) -> None:
+    def _show(self, incident: Incident) -> None:
+        step = incident._latest.step if incident._latest else incident._step
         text = wording.printable(str(without_private_data(incident)))
         self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), text, step)
         if self._timeline:
             self._timeline.add_incident(incident)
 
-    def save(self, step: int) -> None:
+    def save(self) -> None:
         """Bring the counts and actions that have changed to the disk and to the loggers."""
         for incident in self._unsaved.values():
-            self._show(incident, step)
+            self._show(incident)
             if self._ranks.rank == 0 and incident.path is not None:
                 with self._console.attempt(f"write to {self._dirpath}"):
                     incidents.write(incident.path, incident)

@@ -2,15 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.core.records import Action, Incident, finding_of, without_private_data
+from lightning_nanguard.core.records import Action, Incident, Occurrence, finding_of, without_private_data
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
 from lightning_nanguard.runtime.loop import Loggers
@@ -21,6 +22,8 @@ _FLUSH_STEPS = 4096
 _URGENT_WRITES = 100
 _SECONDS_PER_URGENT_WRITE = 5
 _SAMPLES_SHOWN = 10
+_SIGTERM_CODES = (None, 0, 143)
+"""Lightning turns SIGTERM into an exit, whose code depends on its version."""
 _STEP_MARKS = {Verdict.OVERFLOW: events.OVERFLOW, Verdict.FAULT: events.FAULT, Verdict.HARMLESS: events.FAULT}
 _ACTION_MARKS = {"rollback": events.ROLLBACK, "halt": events.HALT}
 
@@ -56,12 +59,12 @@ class Timeline:
     each, urgent writes draw on an allowance, which grows back with time.
     """
 
-    def __init__(self, records: Records, history: RunHistory) -> None:
-        self._records, self._history = records, history
+    def __init__(self, records: Records, history: RunHistory, hyperparameters: Mapping[str, object]) -> None:
+        self._records, self._history, self._hyperparameters = records, history, hyperparameters
         self._header: dict[str, Any] = {}
         self._columns = Columns([])
         self._incidents: dict[str, Incident] = {}
-        self._events: dict[str, list[tuple[int, Action]]] = defaultdict(list)
+        self._events: dict[str, list[tuple[int, Action, str]]] = defaultdict(list)
         self._marks: list[tuple[int, int]] = []
         self._unwritten = 0
         self._begun = self._urgent = False
@@ -97,10 +100,12 @@ class Timeline:
         self._incidents[incident._id] = incident
         self._urgent = True
 
-    def add_event(self, incident: Incident, step: int, action: Action) -> None:
-        """Note that an incident began or recurred at `step`, and what was done about it."""
+    def add_event(self, incident: Incident, occurrence: Occurrence) -> None:
+        step, action = occurrence.step, occurrence.action
         self.add_incident(incident)
-        self._events[incident._id].append((step, action))
+        self._events[incident._id].append(
+            (step, action, f"{occurrence.describe(incident.stage)}. {occurrence.outcome}")
+        )
         if action in _ACTION_MARKS:
             self.mark(step, _ACTION_MARKS[action])
 
@@ -115,7 +120,11 @@ class Timeline:
     def _allowance_at(self, now: float) -> float:
         return min(_URGENT_WRITES, self._allowance + (now - self._written_at) / _SECONDS_PER_URGENT_WRITE)
 
-    def flush(self, status: str, error: str = "") -> None:
+    def flush(self, status: str, error: BaseException | None = None, during: str | None = None) -> None:
+        """`during` names the Trainer's method that `error` has ended."""
+        if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in _SIGTERM_CODES):
+            status = "interrupted"
+        said = wording.error_summary(error) if error and status == "failed" else ""
         now = time.monotonic()
         self._allowance = max(0, self._allowance_at(now) - self._urgent)
         self._longest_gap = max(self._longest_gap, now - self._written_at)
@@ -127,7 +136,8 @@ class Timeline:
         summary = {
             "kind": "summary",
             "health": asdict(self._history.health),
-            "error": error,
+            "error": f"{said} (in `{during}`)" if said and during else said,
+            "hyperparameters": self._hyperparameters,
             "trained": self._begun,
             "longest_gap": self._longest_gap,
         }

@@ -21,9 +21,23 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.integration.loggers import LightningLoggers
 from lightning_nanguard.reporting import timeline
-from tests.helpers import ROOT, Gate, Manual, Model, Sabotage, amp, fit, guarded, loader, make_batches, make_trainer
+from tests.helpers import (
+    ROOT,
+    Gate,
+    Manual,
+    Model,
+    Sabotage,
+    amp,
+    fit,
+    guarded,
+    loader,
+    make_batches,
+    make_trainer,
+    sgd,
+)
 
 MARKUP = "<img src=x onerror=alert(1)>"
+LONG = "a sweep over the learning rate, with a long name"
 CULPRITS = {1101: "extra.200", 1102: "extra.7", 1103: "extra.90"}
 
 
@@ -49,22 +63,29 @@ class Wide(Model):
         return super().loss(batch) + sum(self.get_parameter(name).square().sum() for name in CULPRITS.values())
 
 
-class Shifted(Model):
-    """From step `at` on, the loss is 1e8 higher."""
-
-    def __init__(self, at):
-        super().__init__()
-        self.at = at
-
-    def loss(self, batch):
-        return super().loss(batch) + (1e8 if self.global_step >= self.at else 0)
-
-
 class Evaluated(Model):
     def validation_step(self, batch, batch_idx):
         self.log("loss", self.loss(batch))
 
     test_step = validation_step
+
+
+class Crashing(Evaluated):
+    def __init__(self, hook):
+        super().__init__()
+        setattr(self, hook, lambda *args: 1 / 0)
+
+
+class Hot(Model):
+    """At a rate of 10 its loss climbs to some hundreds, and stays finite."""
+
+    def __init__(self, rate, width=128):
+        super().__init__(optimizer=lambda parameters: sgd(parameters, lr=rate))
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(4, width), nn.LayerNorm(width), nn.Tanh(), nn.Linear(width, 4))
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), (batch[0] + batch[0].sum(0).sin()).argmax(1))
 
 
 def board(folder, name):
@@ -111,8 +132,9 @@ def write(folder):
 
     run("healthy", Model(), make_batches(20))
     run("wide", Wide(), make_batches(100) * 12, guard={"diagnose": False})
-    run("stuck", Shifted(at=30), make_batches(100))
-    run("frequent", Model(), make_batches(10, dict.fromkeys([0, 1, 3], "input")) * 12)
+    for rate, action in [(0.01, "rollback"), (10, "rollback"), (10, "warn")]:
+        run(f"{LONG} {rate} {action}", Hot(rate), make_batches(200), guard={"action": action})
+    fit(Hot(2), make_batches(5), **board(folder, "unguarded"))
     run("two optimizers", Manual(), make_batches(40, {30: "forward"}))
     run("warned", Model(), make_batches(20), Sabotage([19]), guard={"action": "warn"})
     run("skips", Model(), make_batches(32), at_step(20, huge_scale), plugins=[amp()], guard={"diagnose": False})
@@ -133,13 +155,20 @@ def write(folder):
 
     with contextlib.suppress(ZeroDivisionError):
         run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError(MARKUP))))
+    for hook in ("configure_optimizers", "validation_step", "test_step"):
+        trainer = make_trainer(NanGuardCallback(), num_sanity_val_steps=1, **board(folder, hook))
+        with contextlib.suppress(ZeroDivisionError):
+            trainer.fit(model := Crashing(hook), loader(make_batches(20)), loader(make_batches(1)))
+            trainer.test(model, loader(make_batches(1)))
     with contextlib.suppress(SystemExit):
         run("interrupted", Model(), make_batches(20), at_step(15, raising(SystemExit(143))))
 
-    made = make_batches(90, dict.fromkeys([3, 63, 64], "forward"))
+    made = make_batches(90, {3: "backward", 63: "forward", 64: "forward"})
     with pytest.raises(TrainingHaltedError) as raised:
-        run("halted", Model(), made, guard={"action": "halt", "patience": 2})
+        run("halted", Model(), made, guard={"action": "halt", "patience": 2, "dirpath": folder.parent})
     run("resumed", Model(), make_batches(90), max_steps=90, ckpt_path=raised.value.checkpoint_path)
+    with pytest.raises(TrainingHaltedError):
+        run("left halted", Model(), made, guard={"action": "halt", "patience": 2, "dirpath": folder.parent})
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeline, "_FLUSH_STEPS", 2)  # More records than TensorBoard would keep under one tag.
@@ -150,5 +179,6 @@ def write(folder):
         LightningLoggers(trainer, Console(speaks=True)).records({events.tag("x", number): data}, number)
     trainer.logger.finalize("success")
 
-    (folder / "version 1").mkdir()
-    shutil.copy(ROOT / "tests/formats/v1/events.out.tfevents.0", folder / "version 1")
+    for version in (1, 2):
+        (folder / f"version {version}").mkdir()
+        shutil.copy(ROOT / f"tests/formats/v{version}/events.out.tfevents.0", folder / f"version {version}")

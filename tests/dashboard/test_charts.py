@@ -29,6 +29,12 @@ def test_each_nonfinite_gradient_is_red_at_its_own_step(url, open_tab, channel, 
         assert any(tooltip_at(tab, step, y).startswith(f"{name}: {value}\nstep {step:,}") for y in red[step])
 
 
+def test_hovering_over_a_red_dot_names_its_parameter_and_no_neighbour(url, open_tab):
+    tab = open_tab(url, run="wide")
+    for y in painted(tab, "#heat", "fault", 1102):
+        assert tooltip_at(tab, 1102, y).split(":")[0] in CULPRITS.values()
+
+
 @pytest.mark.parametrize(
     ("run", "channel", "step", "name"),
     [
@@ -59,7 +65,7 @@ def test_weights_are_no_longer_red_after_a_rollback(url, open_tab):
 def test_a_routine_overflow_is_not_as_red_as_a_fault(url, open_tab):
     tab = open_tab(url, run="skips")
     assert not painted(tab, "#heat", "fault", 25)
-    assert "in a routine overflow" in tooltip_at(tab, 25, painted(tab, "#heat", "faint-fault", 25)[2])
+    assert "in an overflow" in tooltip_at(tab, 25, painted(tab, "#heat", "faint-fault", 25)[2])
 
 
 def test_the_scale_chart_draws_no_dip_where_the_scale_grows(url, open_tab):

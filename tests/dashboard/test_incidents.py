@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.dashboard.runs import MARKUP
+from tests.dashboard.runs import LONG, MARKUP
 from tests.dashboard.server import expect, shows, x_of
 
 pytestmark = pytest.mark.xdist_group("dashboard")
@@ -26,7 +26,7 @@ def test_a_card_moves_to_its_step_and_opens_the_report_as_text(url, open_tab):
         ("troubled", 50, FAULT_LANE, "Step 50 · skipped"),
         ("troubled", 130, FAULT_LANE, "Step 50 · skipped"),
         ("troubled", 221, ROLLBACK_LANE, "Step 221 · rolled back"),
-        ("validated", 39, EVALUATION_LANE, "Validation at step 19 · warned"),
+        ("validated", 39, EVALUATION_LANE, "Validation at step 19 · skipped"),
         ("version 1", 9, ROLLBACK_LANE, "First at step 6 · rolled back"),
     ],
 )
@@ -38,10 +38,23 @@ def test_a_mark_opens_its_incident(url, open_tab, run, step, lane, heading):
     expect(tab.locator("#report h2")).to_have_text(heading)
 
 
+def test_a_mark_zooms_to_its_step_and_tells_of_that_occurrence(url, open_tab):
+    tab = open_tab(url, run="troubled")
+    tab.locator("#marks").click(position={"x": x_of(tab, 130), "y": FAULT_LANE})
+    shows(tab, "troubled 90-170")
+    expect(tab.locator("#report h3")).to_contain_text("At step 130: batch 130 of epoch 0")
+
+
+def test_each_rollback_keeps_its_account(url, open_tab):
+    tab = open_tab(url, run=f"{LONG} 10 rollback")
+    tab.locator(".incident").last.click()
+    expect(tab.locator("#report pre")).to_have_text(re.compile("Step 98: .*Step 197: ", re.S))
+
+
 def test_a_card_says_what_was_done_when(url, open_tab):
-    card = open_tab(url, run="halted").locator(".incident")
-    expect(card.locator("b")).to_have_text("Step 3 · skipped, then halted at step 64")
-    expect(card).to_contain_text("3 times, last at step 64")
+    card = open_tab(url, run="halted").locator(".incident").last
+    expect(card.locator("b")).to_have_text("Step 63 · skipped, then halted at step 64")
+    expect(card).to_contain_text("2 times, last at step 64")
 
 
 def test_a_test_on_its_own_shows_its_incidents_and_takes_no_steps_from_a_fit(url, open_tab):

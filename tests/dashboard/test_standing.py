@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.dashboard.runs import MARKUP
+from tests.dashboard.runs import LONG, MARKUP
 from tests.dashboard.server import expect, shows, wait_for
 
 pytestmark = pytest.mark.xdist_group("dashboard")
@@ -12,22 +12,31 @@ pytestmark = pytest.mark.xdist_group("dashboard")
 VERDICTS = {
     "healthy": ("good", "Healthy 20 steps, 0 skipped, 0 faults, 0 overflows, 0 rollbacks", "finished"),
     "interrupted": ("good", "Healthy 15 steps", "interrupted"),
-    "killed": ("bad", "In trouble since step 300 the last 8 steps were faults · 308 steps, 8 skipped", "silent since"),
+    "killed": ("fair", "Stopped writing after step 307 308 steps, 8 skipped", "silent since"),
     "warned": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),
     "monitored": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),
-    "skips": ("bad", "In trouble since step 20 the last 12 steps were skipped", "finished"),
+    f"{LONG} 10 warn": ("bad", r"In trouble since step \d+ the loss has risen from", "finished"),
+    f"{LONG} 10 rollback": ("fair", "Restored at step 197 the loss was not seen to regain its level", "finished"),
     "crashed": ("bad", f"Ended by an exception after step 14 ZeroDivisionError: {re.escape(MARKUP)}", "failed"),
-    "stuck": ("bad", r"In trouble since step 30 the loss rose .* is still at 1e\+08", "finished"),
-    "frequent": ("bad", "In trouble since step 0 30 of the last 100 steps were faults", "finished"),
-    "halted": ("bad", "Halted at step 64 65 steps, 3 skipped", "halted .*; resumed in resumed"),
-    "resumed": ("fair", "Occasional faults; the last at step 64 90 steps", "finished"),
-    "troubled": ("fair", "Recovered; last trouble at step 221 300 steps, .* 3 faults, [1-9].* 1 rollback", "finished"),
-    "version 1": ("bad", "In trouble since step 2 3 of the last 12 steps were faults", "finished"),
-    "validated": ("fair", "4 faults in evaluation 40 steps, 0 skipped, 0 faults, .* 4 evaluation faults", "finished"),
+    "configure_optimizers": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
+    "validation_step": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
+    "test_step": ("bad", "Ended by an exception after step 19 ZeroDivisionError.*test", "failed"),
+    "left halted": ("bad", "Halted at step 64 2 faults came in a row", "halted"),
+    "halted": ("unknown", "Halted at step 64", "halted .*; resumed in resumed"),
+    "resumed": ("fair", "Recovered .* 90 steps", "finished"),
+    "troubled": ("fair", "Recovered .* before step 221 · 300 steps, .* 3 faults, [1-9].* 1 rollback", "finished"),
+    "version 1": ("fair", "Restored at step 9 .* 12 steps, 3 skipped", "finished"),
+    "version 2": ("fair", "Restored at step 9 .* 12 steps, 3 skipped", "finished"),
+    "validated": ("fair", "4 faults in evaluation 40 steps, .* 24 left-out validation samples", "finished"),
     "tested": ("fair", "2 faults in evaluation", "finished"),
     "trained and tested": ("fair", "2 faults in evaluation 20 steps", "finished"),
     "layers alone": ("unknown", "Layer values only", "last wrote"),
 }
+
+
+def column(tab, title):
+    place = tab.locator("thead th").all_inner_texts().index(title) + 1
+    return tab.locator(f"tbody tr > :nth-child({place})")
 
 
 @pytest.mark.parametrize("run", VERDICTS)
@@ -42,22 +51,59 @@ def test_the_overview_lists_the_worst_first_with_their_causes(url, logdir, open_
     shows(tab := open_tab(url), "overview")
     rows = tab.locator("tbody tr")
     expect(rows).to_have_count(len(list(logdir.iterdir())))
-    levels = rows.locator("td:first-of-type").evaluate_all("cells => cells.map((cell) => cell.className)")
+    levels = column(tab, "Verdict").evaluate_all("cells => cells.map((cell) => cell.className)")
     assert levels == sorted(levels, key=["bad", "fair", "good", "unknown"].index)
     expect(tab.locator("img")).to_have_count(0)
 
     tab.locator("#search").fill("KILL")
-    cells = [re.compile(text) for text in ("In trouble", "silent since", "^step 300$", "log in module gate")]
-    expect(rows.locator("td")).to_have_text(cells)
+    expect(column(tab, "Cause")).to_have_text(re.compile("^log in module gate.* first trouble at step 300$"))
     rows.locator("a").press("Enter")
     shows(tab, "killed 0-308")
     tab.locator("#all").click()
     shows(tab, "overview")
 
 
+@pytest.mark.parametrize(
+    ("text", "title", "cell"),
+    [
+        ("not guarded", "Run", "^unguarded"),
+        ("log in module gate gave -inf, which reached the loss. first trouble at step 30 39", "Run", "^two optimizers"),
+        ("left halted", "Cause", "^log in module"),  # The first incident was that of `sqrt`.
+        ("10 rollback", "Rate now", r"^0\.1 cut to 0\.01"),
+        ("10 rollback", "Steps kept", "^2 of 200"),
+        ("10 rollback", "Rolled back", "^198"),
+        ("validated", "Samples", "24 left out"),
+    ],
+)
+def test_the_filter_finds_what_is_on_the_screen(url, open_tab, text, title, cell):
+    shows(tab := open_tab(url), "overview")
+    tab.locator("#search").fill(text)
+    expect(column(tab, title)).to_have_text([re.compile(cell)])
+
+
+def test_a_sweep_shows_whole_names_and_the_settings_that_differ_and_a_link_keeps_the_order(url, open_tab, page):
+    shows(tab := open_tab(url, filter=LONG), "overview")
+    expect(column(tab, "rate")).to_have_count(3)
+    assert "width" in tab.locator("thead th").all_inner_texts()  # Other runs have none.
+    assert all(column(tab, "Run").evaluate_all("cells => cells.map((cell) => cell.scrollWidth <= cell.clientWidth)"))
+    for rates in (["0.01", "10", "10"], ["10", "10", "0.01"]):
+        tab.locator("thead button", has_text=re.compile("^rate$")).click()
+        expect(column(tab, "rate")).to_have_text(rates)
+    page.reload()
+    shows(tab, "overview")
+    expect(column(tab, "rate")).to_have_text(["10", "10", "0.01"])
+
+
+def test_a_runs_page_gives_the_way_on_and_the_cut(url, open_tab):
+    expect(open_tab(url, run="left halted").locator("#resume")).to_contain_text("last-halt-step=65")
+    tab = open_tab(url, run=f"{LONG} 10 rollback")
+    expect(tab.locator("header")).to_contain_text("cut to 0.01")
+    expect(tab.locator("#resume")).to_be_hidden()
+
+
 def test_trouble_without_an_incident_has_a_first_step_too(url):
     firsts = {run["name"]: run["first_trouble"] for run in wait_for(url, "runs")}
-    assert [firsts[run] for run in ("healthy", "skips", "stuck", "monitored", "resumed")] == [None, 20, 30, 19, 3]
+    assert [firsts[run] for run in ("healthy", "monitored", "resumed")] == [None, 19, 3]
 
 
 def test_an_unknown_run_in_the_address_is_named(url, open_tab, page):

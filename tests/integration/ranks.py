@@ -23,6 +23,7 @@ from tests.helpers import (
     BAD_ROW,
     Manual,
     Model,
+    Sabotage,
     adam,
     amp,
     assert_identical,
@@ -31,12 +32,14 @@ from tests.helpers import (
     line_of,
     loader,
     make_batches,
+    ours,
     read_scalars,
     training_state,
     without,
 )
 from tests.integration import rank_errors, rank_harm, rank_samples
 from tests.integration.rank_setup import Gathering, Rank, Syncing, unguarded
+from tests.reporting.test_timeline import records_in
 
 
 class FailingReplay(Syncing):
@@ -255,6 +258,18 @@ def ddp_with_manual_optimization(rank):
     assert (guard.incidents[0].cause.rank, guard.incidents[0].cause.op) == (1, "sqrt")
 
 
+def the_tab_has_the_totals_of_the_last_line(rank):
+    guard, logger = NanGuardCallback(), TensorBoardLogger("totals", version=0)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        rank.train(Syncing(), rank.batches(12, {2: "forward", 9: "input"}), guard, Sabotage([5]), logger=logger)
+    if rank.rank == 0:
+        totals = records_in(logger, "summary")[-1].header["totals"]
+        line = "{steps} steps, {applied} applied and {skipped_steps} skipped; {faults} faults, 0 overflows, {rollbacks}"
+        assert line.format(**totals) in ours(heard)[-1]
+        assert (totals["steps"], totals["faults"], totals["rollbacks"]) == (12, 3, 1)
+
+
 EVERYWHERE = [
     one_rank_goes_bad,
     a_collective_inside_the_step,
@@ -279,6 +294,7 @@ SCENARIOS = {
         ddp_with_a_static_graph,
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,
+        the_tab_has_the_totals_of_the_last_line,
         *rank_harm.UNDER_DDP,
         *rank_errors.UNDER_DDP,
         *rank_samples.UNDER_DDP,

@@ -40,6 +40,15 @@ def test_moving_the_trainer_to_another_position(kind):
     assert internals.attached_trainer(trainer.lightning_module) is trainer
 
 
+def test_only_hyperparameters_that_are_meant_for_loggers_are_read():
+    model = Model()
+    model.save_hyperparameters({"head": {"width": 3}})
+    trainer = fit(model, make_batches(1))
+    assert internals.logged_hyperparameters(trainer) == {"head/width": 3}
+    model.save_hyperparameters({"token": "secret"}, logger=False)
+    assert internals.logged_hyperparameters(trainer) == {}
+
+
 def test_logged_values_replace_their_tensors():
     class Logging(Model):
         def training_step(self, batch, batch_idx):

@@ -184,7 +184,9 @@ def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_r
     assert ours(recwarn)[-1].endswith("0 rollbacks. In trouble since step 4: NaN or Inf in net.4.weight.")
     guarded(Model(), make_batches(30), Sabotage([2, 5]))
     assert ours(recwarn)[-1].startswith("NanGuard: 30 steps, 28 applied")
-    assert ours(recwarn)[-1].endswith("cut to as little as 0.1 of its own. Recovered; last trouble at step 6.")
+    assert ours(recwarn)[-1].endswith(
+        "cut to as little as 0.1 of its own. Restored at step 6: the loss was not seen to regain its level."
+    )
 
 
 def test_detect_anomaly_gets_a_warning():

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from lightning_nanguard.core import tags
 from lightning_nanguard.core.health import Health
 
-VERSION = 2
+VERSION = 3
 RECORDS_PER_TAG = 10
 _MAX_UNPACKED_BYTES = 256_000_000
 
@@ -36,6 +36,7 @@ TOO_LARGE = NOT_FINITE - 1
 """The code of a norm that is Inf. Its tensor holds an Inf, or values whose squares overflow."""
 OVERFLOWED = NOT_FINITE - 2
 """A code that the page gets for a gradient that was not finite in an overflow."""
+_OLD_PATIENCE = 10
 _CODES_PER_OCTAVE = 64
 _CODE_OF_ONE = 2**15
 _HEALTH = TypeAdapter(Health)
@@ -87,6 +88,8 @@ def decode(data: bytes) -> Record:
         offset += arrays[name].nbytes
     if header["version"] == 1 and header["kind"] == "steps":
         _upgrade(header, arrays)
+    if header["version"] <= 2:
+        _upgrade_from_2(header)
     _check(header, arrays)
     return Record(header, arrays)
 
@@ -99,6 +102,18 @@ def _upgrade(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     arrays["weight_norm"] = np.where(arrays["weight_norm"] == NO_VALUE, np.uint16(TOO_LARGE), arrays["weight_norm"])
     for incident in header["incidents"]:
         incident.update(stage="train", global_step=incident["step"], samples=[], sample_count=0, events=[])
+
+
+def _upgrade_from_2(header: dict[str, Any]) -> None:
+    """Version 2 said nothing about a single occurrence, and left the verdict to be worked out from counts."""
+    for incident in header.get("incidents", ()):
+        incident["events"] = [[*event, ""] for event in incident["events"]]
+    if header["kind"] == "summary":
+        header["hyperparameters"], health = {}, header["health"]
+        if high := health.get("high_loss"):
+            health["concern"] = high[0], f"the loss rose by orders of magnitude, and is still at {high[2]:.3g}"
+        elif (streak := health.get("faults_in_a_row", 0)) >= _OLD_PATIENCE:
+            health["concern"] = health["last_step"] - streak + 1, f"the last {streak:,} steps gave faults"
 
 
 def _check(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
@@ -114,7 +129,7 @@ def _check(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         counts = ("steps", "faults", "overflows", "skipped_steps", "rollbacks", *header["totals"])
         _require(header["totals"], **dict.fromkeys(counts, int))
         if header["kind"] == "summary":
-            _require(header, error=str, trained=bool, longest_gap=float)
+            _require(header, error=str, trained=bool, hyperparameters=dict, longest_gap=float)
             header["health"] = _HEALTH.validate_python(header["health"])
         else:
             shapes = _check_steps(header, arrays)
@@ -128,8 +143,8 @@ def _check_steps(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[
     for incident in header["incidents"]:
         _require(incident, id=str, step=int, action=str, count=int, phase=str, title=str, report=str)
         _require(incident, stage=str, global_step=int, samples=list, sample_count=int, events=list)
-        for step, action in incident["events"]:
-            _require({"event": step, "action": action}, event=int, action=str)
+        for step, action, text in incident["events"]:
+            _require({"event": step, "action": action, "text": text}, event=int, action=str, text=str)
     columns, width = arrays["grad_norm"].shape
     steps, weighed, rows = len(arrays["steps"]), len(arrays["weight_steps"]), arrays["nonfinite_spans"][:, 2]
     if ((rows < 0) | (rows >= len(arrays["nonfinite"]))).any():

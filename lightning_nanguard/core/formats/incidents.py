@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.finding import Finding
-from lightning_nanguard.core.records import Action, Cause, Incident, Stage, finding_of
+from lightning_nanguard.core.records import Action, Cause, Incident, Occurrence, Stage, finding_of
 from lightning_nanguard.core.samples import Blame
 
 FORMAT = "nanguard-incident"
@@ -68,6 +68,8 @@ class _StoredIncident(BaseModel):
     id: str = ""
     step: int = 0
     reproduction: str | None = None
+    latest: Occurrence | None = None
+    actions: list[Occurrence] = []
 
 
 def to_dict(incident: Incident) -> dict[str, Any]:
@@ -75,14 +77,17 @@ def to_dict(incident: Incident) -> dict[str, Any]:
     cause = vars(incident.cause) | vars(finding_of(incident.cause))
     values = {key.lstrip("_"): value for key, value in vars(incident).items()} | {"cause": cause}
     values["blame"] = vars(incident._blame)
-    return _StoredIncident.model_validate(values).model_dump()
+    stored: dict[str, Any] = _StoredIncident.model_validate(values).model_dump()
+    for occurrence in filter(None, (stored["latest"], *stored["actions"])):
+        occurrence["position"] = tuple(occurrence["position"])
+    return stored
 
 
 def from_dict(values: Any) -> Incident:
     """Raises a `ValueError` if a key is missing or holds the wrong thing."""
     stored = _StoredIncident.model_validate(values)
     cause = Cause(**stored.cause.model_dump(exclude={"headline", "facts"}), _finding=stored.cause.finding())
-    private = {key: getattr(stored, key) for key in ("outcome", "id", "step", "reproduction")}
+    private = {key: getattr(stored, key) for key in ("outcome", "id", "step", "reproduction", "latest", "actions")}
     private["blame"] = Blame(**stored.blame.model_dump())
     public = stored.model_dump(exclude={"cause", *private})
     return Incident(**public, cause=cause, **{f"_{key}": value for key, value in private.items()})

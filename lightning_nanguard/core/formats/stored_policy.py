@@ -30,6 +30,9 @@ class StoredPolicy(BaseModel):
     streak: int = 0
     recent_losses: list[tuple[int, float]] = []
     steps_with_bad_samples: list[int] = []
+    harmless_streak: int = 0
+    level_to_regain: float | None = None
+    since_restore: int = 0
     since_rollback: int = 0
     attempts: int = 0
     lr_factor: float = 1.0

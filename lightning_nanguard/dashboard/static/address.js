@@ -1,7 +1,7 @@
 // What is on show, kept in the address. TensorBoard's hash is `#tab&key=value`, and it leaves unknown keys alone.
 
 const PREFIX = "nanguard.";
-export const NOWHERE = { run: "", incident: "", steps: "", channel: "", filter: "" };
+export const NOWHERE = { run: "", incident: "", at: "", steps: "", channel: "", filter: "", order: "" };
 
 export const isOnShow = () => parent.location.hash.slice(1).split("&")[0] === "nanguard";
 
@@ -12,13 +12,14 @@ export function readAddress() {
 
 export function addressOf(place) {
   const url = new URL(parent.location.href);
-  const [tab, ...pairs] = url.hash.slice(1).split("&");
+  const [, ...pairs] = url.hash.slice(1).split("&");
   const ours = Object.entries(place).flatMap(([key, value]) => (value ? [`${PREFIX}${key}=${encodeURIComponent(value)}`] : []));
-  url.hash = [tab || "nanguard", ...pairs.filter((pair) => !pair.startsWith(PREFIX)), ...ours].join("&");
+  url.hash = ["nanguard", ...pairs.filter((pair) => !pair.startsWith(PREFIX)), ...ours].join("&");
   return url.href;
 }
 
 /** With `isNewPage`, the browser's Back button returns to the place before. */
 export function writeAddress(place, isNewPage) {
+  if (parent.location.hash && !isOnShow()) return;
   parent.history[isNewPage ? "pushState" : "replaceState"](parent.history.state, "", addressOf(place));
 }

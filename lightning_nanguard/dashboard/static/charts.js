@@ -3,7 +3,7 @@
 import { LEFT, begin, colour, integer, label, number, ticks } from "./canvas.js";
 
 export const MARKS = {
-  overflow: "routine overflow",
+  overflow: "overflow",
   fault: "fault",
   evaluation: "evaluation fault",
   spike: "spike",

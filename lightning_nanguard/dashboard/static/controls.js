@@ -30,11 +30,12 @@ function markAt({ data, axis }, { target, offsetX, offsetY }) {
 }
 
 function showTooltip(state, event) {
-  const [tooltip, bucket] = [$("#tooltip"), state.axis.bucket(event.offsetX)];
-  const cell = event.target.id === "heat" && state.heat?.cellAt(event.offsetY, bucket);
+  const there = state.axis.bucket(event.offsetX);
+  const cell = event.target.id === "heat" ? state.heat?.cellAt(event.offsetX, event.offsetY, there) : null;
+  const [tooltip, bucket] = [$("#tooltip"), cell?.bucket ?? there];
   const sampled = cell && state.data.heat.sampled?.[bucket];
   const mark = markAt(state, event);
-  const lines = [cell, ...describe(state.data, bucket), sampled && `measured at ${steps(sampled)}`, mark?.[1] && "Click for the report"];
+  const lines = [cell?.text, ...describe(state.data, bucket), sampled && `measured at ${steps(sampled)}`, mark?.[1] && "Click for the report"];
   event.target.style.cursor = mark ? "pointer" : "";
   tooltip.textContent = lines.filter(Boolean).join("\n");
   tooltip.style.left = `${Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 4)}px`;

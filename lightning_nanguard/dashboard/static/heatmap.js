@@ -75,7 +75,7 @@ export class HeatMap {
     if (code === NO_VALUE) return "no value";
     if (code === NOT_FINITE) return "not finite";
     if (code === TOO_LARGE) return "Inf, or too large to square";
-    if (code === OVERFLOWED) return "not finite, in a routine overflow";
+    if (code === OVERFLOWED) return "not finite, in an overflow";
     if (/nonfinite|underflow/.test(this.channel)) return `${number(100 * decode(code))}%`;
     return number(decode(code)) + (this.lowIsWorse ? "×" : "");
   }
@@ -117,6 +117,7 @@ export class HeatMap {
     this.height = Math.min(height, this.rows.length * TALLEST_ROW);
     this.bands = Math.min(this.rows.length, Math.floor(this.height));
     this.labels = [];
+    this.dots = [];
     this.legend = null;
     if (!this.bands) {
       label(pen, "No name contains this filter.", LEFT + axis.width / 2, 24, "center");
@@ -155,7 +156,9 @@ export class HeatMap {
         while (bottom < this.bands && shown[bottom * this.buckets + bucket] === code) bottom++;
         pen.fillStyle = `rgb(${paint(code)})`;
         const height = Math.max(SMALLEST_RED, Math.round((bottom - top) * band));
-        pen.fillRect(left, Math.min(Math.round(top * band), this.height - height), Math.max(SMALLEST_RED, right - left), height);
+        const [y, width] = [Math.min(Math.round(top * band), this.height - height), Math.max(SMALLEST_RED, right - left)];
+        pen.fillRect(left, y, width, height);
+        this.dots.push({ left, y, width, height, bucket, top, bottom });
       }
     }
   }
@@ -182,9 +185,14 @@ export class HeatMap {
     return this.labels.find((entry) => Math.abs(entry.y - y) <= LABEL_HEIGHT / 2)?.name;
   }
 
-  cellAt(y, bucket) {
+  /** What is drawn at a point. A red dot that was enlarged covers its neighbours. */
+  cellAt(x, y, bucketThere) {
     if (y < 0 || y >= this.height || !this.bands) return null;
-    const row = this.worstRow(Math.floor((y / this.height) * this.bands), bucket);
-    return `${this.names[row]}: ${this.describe(this.cells[bucket * this.names.length + row])}`;
+    const near = (at, start, size) => at >= start - 1 && at <= start + size;
+    const dot = this.dots.findLast((each) => near(x, each.left, each.width) && near(y, each.y, each.height));
+    const band = Math.floor((y / this.height) * this.bands);
+    const bucket = dot?.bucket ?? bucketThere;
+    const row = this.worstRow(dot ? Math.min(Math.max(band, dot.top), dot.bottom - 1) : band, bucket);
+    return { bucket, text: `${this.names[row]}: ${this.describe(this.cells[bucket * this.names.length + row])}` };
   }
 }

@@ -1,13 +1,13 @@
 // The NanGuard tab. `place` is what the user has chosen to see, and `state` is what has been loaded for it.
 
 import { NOWHERE, isOnShow, readAddress, writeAddress } from "./address.js";
-import { LEFT, RIGHT, StepAxis } from "./canvas.js";
+import { LEFT, RIGHT, StepAxis, number } from "./canvas.js";
 import { drawAxis, drawEvents, drawMarks, drawSeries } from "./charts.js";
 import { followKeys, followPointer } from "./controls.js";
 import { $, element, fill, put } from "./dom.js";
 import { CHANNELS, HeatMap } from "./heatmap.js";
 import { cardOf, showIncidents } from "./incidents.js";
-import { showOverview, statusOf } from "./overview.js";
+import { inOrder, showOverview, statusOf } from "./overview.js";
 
 const POLL_MS = 3000;
 const STEPS_AROUND = 40;
@@ -18,10 +18,11 @@ const PAGE = `
     <input id="search" type="search" placeholder="Filter runs" aria-label="Filter runs">
     <button id="all">All runs</button><select id="run" aria-label="Run"></select>
   </header>
+  <p id="resume" hidden></p>
   <p id="notice" role="status" hidden></p>
   <section id="overview" hidden>
     <table>
-      <thead><tr><th>Run</th><th>Verdict</th><th>Status</th><th>First trouble</th><th>Its cause</th></tr></thead>
+      <thead><tr></tr></thead>
       <tbody></tbody>
     </table>
     <p>No run matches this filter.</p>
@@ -42,7 +43,7 @@ const PAGE = `
     <aside><h2>Incidents</h2><div id="incidents"></div><p>None.</p>
       <small>Drag on a chart to zoom. Click a mark for its incident, or a name to filter.</small></aside>
     <section id="report" tabindex="-1" aria-label="Report" hidden>
-      <div><h2></h2><button>Close</button></div><pre></pre><p></p>
+      <div><h2></h2><button>Close</button></div><h3></h3><pre></pre><p></p>
     </section>
   </main>
   <section id="empty" hidden>
@@ -55,9 +56,9 @@ const PAGE = `
   <div id="selection" hidden></div><div id="tooltip" hidden></div>`;
 
 let place = NOWHERE;
-const state = { runs: [], asked: "", error: "", data: null, heat: null, axis: null, mark: null };
+const state = { runs: [], asked: "", error: "", data: null, heat: null, axis: null };
 
-const currentRun = () => state.runs.find(({ name }) => name === place.run);
+const currentRun = () => state.runs.find(({ name, is_guarded: isGuarded }) => name === place.run && isGuarded);
 const openIncident = () => state.data?.incidents.find(({ id }) => id === place.incident);
 const range = (start, stop) => `${Math.max(start, 0)}-${stop}`;
 const around = (step) => range(step - STEPS_AROUND, step + STEPS_AROUND);
@@ -67,19 +68,15 @@ const actions = {
   zoom: (start, stop) => go({ steps: range(start, stop) }),
   showAll: () => go({ steps: "" }),
   filter: (filter) => go({ filter }),
-  openCard(id) {
-    const { step } = state.data.incidents.find((incident) => incident.id === id);
-    actions.openReport(step, { incident: id, steps: around(step) });
-  },
-  openMark: (step, id) => (id ? actions.openReport(step, { incident: id }) : go({ steps: around(step) })),
-  openReport(step, change) {
-    state.mark = step;
-    go(change);
-    $("#report").focus();
+  sort: (order) => go({ order }),
+  openCard: (id) => actions.openMark(state.data.incidents.find((incident) => incident.id === id).step, id),
+  openMark(step, id) {
+    go({ steps: around(step), incident: id, at: id && String(step) });
+    if (id) $("#report").focus();
   },
   closeReport() {
     const card = cardOf(place.incident);
-    go({ incident: "" });
+    go({ incident: "", at: "" });
     card?.focus();
   },
 };
@@ -116,7 +113,7 @@ async function poll() {
 
 /** Shows what there is, and fetches the view if it is not the one that `place` and the run's stamp call for. */
 async function update() {
-  if (state.data && state.data.name !== place.run) Object.assign(state, { asked: "", data: null, heat: null, axis: null, mark: null });
+  if (state.data && state.data.name !== place.run) Object.assign(state, { asked: "", data: null, heat: null, axis: null });
   show();
   const run = currentRun();
   if (!run) return;
@@ -145,14 +142,15 @@ function show() {
   $("header").hidden = !runs.length;
   $("#overview").hidden = $("#search").hidden = !runs.length || Boolean(run);
   $("main").hidden = $("#all").hidden = $("#status").hidden = !run;
+  $("#resume").hidden = !run?.checkpoint;
   $("main").style.visibility = data ? "" : "hidden";
-  const names = runs.map(({ name }) => name).sort(new Intl.Collator([], { numeric: true }).compare);
+  const names = runs.flatMap(({ name, is_guarded: isGuarded }) => (isGuarded ? [name] : [])).sort(inOrder);
   fill($("#run"), [["", "Choose a run"], ...names.map((name) => [name, name])], run?.name ?? "");
   for (const input of [$("#search"), $("#filter")]) if (input.value !== place.filter) input.value = place.filter;
   if (run) {
     showRun(run);
   } else {
-    showOverview(runs, place.filter, actions.openRun);
+    showOverview(runs, place, actions);
     if (runs.length) document.body.dataset.shown = "overview";
   }
 }
@@ -162,7 +160,9 @@ function showRun(run) {
   $("#verdict").className = level;
   $("#status").className = run.status;
   put($("#verdict strong"), title);
-  put($("#verdict span"), [reason, totals].filter(Boolean).join(" · "));
+  const cut = run.lr_factor < 1 && `learning rate cut to ${number(run.lr_factor)}× its own`;
+  put($("#verdict span"), [reason, totals, cut].filter(Boolean).join(" · "));
+  put($("#resume"), run.checkpoint, (path) => ["Fix the cause, then resume from ", element("code", {}, path)]);
   put($("#status"), statusOf(run));
   if (!data) return;
   fill($("#channel"), Object.entries(CHANNELS).filter(([key]) => data.channels.includes(key)), heat?.channel);
@@ -172,7 +172,7 @@ function showRun(run) {
   $("#heat").style.maxHeight = `${heat?.greatestHeight ?? 0}px`;
   $("#chartless").hidden = data.has_steps || Boolean(heat);
   $("#charts").hidden = !$("#chartless").hidden;
-  showIncidents(data.incidents, openIncident(), actions.openCard);
+  showIncidents(data.incidents, openIncident(), place.at, actions.openCard);
   draw();
 }
 
@@ -185,7 +185,7 @@ function draw() {
   $("#heat").style.visibility = heat ? "" : "hidden";
   drawMarks($("#marks"), axis, data.marks);
   drawAxis($("#axis"), axis);
-  const focus = openIncident() ? (state.mark ?? openIncident().step) : null;
+  const focus = openIncident() ? Number(place.at || openIncident().step) : null;
   const charts = [
     drawSeries($("#loss"), axis, "loss", data.loss),
     drawSeries($("#scale"), axis, "loss scale (log2)", data.scale, { inPowersOfTwo: true }),
@@ -216,7 +216,7 @@ function followAddress() {
   place = readAddress();
   parent.addEventListener("hashchange", () => {
     getSelection().removeAllRanges();
-    [place, state.mark] = [readAddress(), null];
+    place = readAddress();
     update();
   });
 }

@@ -1,7 +1,7 @@
 // The table of all runs, and the words for how a run stands.
 
 import { NOWHERE, addressOf } from "./address.js";
-import { integer } from "./canvas.js";
+import { integer, number } from "./canvas.js";
 import { $, arrange, element, put, withCode } from "./dom.js";
 
 const STATUSES = {
@@ -14,38 +14,117 @@ const STATUSES = {
 };
 const LEVELS = { bad: "in trouble", fair: "worth a look", good: "healthy", unknown: "without a verdict" };
 const TIME = new Intl.DateTimeFormat([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+export const inOrder = new Intl.Collator([], { numeric: true }).compare;
 
-export function statusOf({ status, stamp, resumed_in: successor }) {
-  const text = `${STATUSES[status] ?? "last wrote"} ${TIME.format(1000 * stamp[0])}`;
+export function statusOf({ status, stamp, resumed_in: successor, is_guarded: isGuarded }) {
+  const text = isGuarded ? `${STATUSES[status] ?? "last wrote"} ${TIME.format(1000 * stamp[0])}` : "";
   return successor ? `${text}; resumed in ${successor}` : text;
 }
 
-export function showOverview(runs, filter, open) {
+const unlessZero = (count, words = "") => (count ? `${integer(count)}${words}` : "");
+
+// A column's `text` is its cell's first line and any second one. It sorts by `value`, or else by that first line.
+const COLUMNS = {
+  run: { title: "Run", text: (run) => [run.name] },
+  verdict: {
+    title: "Verdict",
+    text: ({ verdict }) => [verdict.title, verdict.reason],
+    value: ({ verdict }) => Object.keys(LEVELS).indexOf(verdict.level),
+  },
+  status: { title: "Status", text: (run) => [statusOf(run)], value: (run) => (run.is_guarded ? run.stamp[0] : null) },
+  cause: {
+    title: "Cause",
+    text: ({ cause, first_trouble: step }) => [cause, step === null ? "" : `first trouble at step ${integer(step)}`],
+  },
+  kept: {
+    title: "Steps kept",
+    text: ({ kept, steps }) => (steps ? [integer(kept), `of ${integer(steps)}`] : []),
+    value: ({ kept, steps }) => (steps ? kept / steps : null),
+  },
+  undone: { title: "Rolled back", text: (run) => [unlessZero(run.rolled_back)], value: (run) => run.rolled_back },
+  samples: {
+    title: "Samples",
+    text: (run) => [unlessZero(run.replaced, " replaced"), unlessZero(run.left_out, " left out")],
+    value: (run) => run.replaced + run.left_out,
+  },
+  rate: {
+    title: "Rate now",
+    text: ({ rate, lr_factor: factor }) => [rate === null ? "" : number(rate), factor < 1 ? `cut to ${number(factor)}×` : ""],
+    value: (run) => run.rate,
+  },
+};
+
+/** A column for each hyperparameter that differs between the runs that have any. */
+function columnsOf(runs) {
+  const known = runs.map((run) => new Map(Object.entries(run.hyperparameters))).filter((values) => values.size);
+  const names = [...new Set(known.flatMap((values) => [...values.keys()]))].sort(inOrder);
+  const differing = names.filter((name) => new Set(known.map((values) => values.get(name))).size > 1);
+  const settings = differing.map((name) => {
+    const value = ({ hyperparameters }) => (Object.hasOwn(hyperparameters, name) ? hyperparameters[name] : null);
+    return [`hp.${name}`, { title: name, text: (run) => [String(value(run) ?? "")], value }];
+  });
+  const [first, ...others] = Object.entries(COLUMNS);
+  return new Map([first, ...settings, ...others]);
+}
+
+/** `order` is a column's key, behind a minus for descending. Runs without a value come last either way. */
+function sorted(runs, columns, order) {
+  const [column, sign] = [columns.get(order.replace(/^-/, "")), order.startsWith("-") ? -1 : 1];
+  if (!column) return runs;
+  const value = column.value ?? ((run) => column.text(run)[0] || null);
+  return runs.toSorted((one, other) => {
+    const [a, b] = [value(one), value(other)];
+    if (a === null || b === null) return (a === null) - (b === null);
+    return sign * (typeof a === "number" && typeof b === "number" ? a - b : inOrder(String(a), String(b)));
+  });
+}
+
+function showHeadings(columns, order, sort) {
+  const keys = [...columns.keys()];
+  const create = (key) => element("th", { scope: "col" }, element("button", {}, columns.get(key).title));
+  arrange($("#overview thead tr"), keys, create).forEach((cell, index) => {
+    const key = keys[index];
+    cell.ariaSort = order === key ? "ascending" : order === `-${key}` ? "descending" : null;
+    cell.firstChild.onclick = () => sort(order === key ? `-${key}` : order === `-${key}` ? "" : key);
+  });
+}
+
+function linkTo(name, open) {
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    open(name);
+  };
+  return element("a", { target: "_top", onclick }, name);
+}
+
+function showRow(row, run, columns, open) {
+  const keys = [...columns.keys()];
+  const cells = arrange(row, keys, (key) => (key === "run" ? element("th", { scope: "row" }) : element("td", {})));
+  cells.forEach((cell, index) => {
+    const key = keys[index];
+    cell.className = { verdict: run.verdict.level, status: run.status }[key] ?? "";
+    put(cell, [run.is_guarded, ...columns.get(key).text(run)], ([isGuarded, head = "", rest = ""]) => {
+      if (key === "run") return [isGuarded ? linkTo(head, open) : head];
+      const main = key === "verdict" ? [element("strong", {}, head)] : key === "cause" ? withCode(head) : [head];
+      return [...main, " ", element("small", {}, rest)];
+    });
+  });
+  row.querySelector("a")?.setAttribute("href", addressOf({ ...NOWHERE, run: run.name }));
+}
+
+export function showOverview(runs, { filter, order }, actions) {
   const counts = Object.entries(LEVELS).map(([level, words]) => [runs.filter((run) => run.verdict.level === level).length, words]);
   $("#verdict").className = "";
   put($("#verdict strong"), `${integer(runs.length)} run${runs.length === 1 ? "" : "s"}`);
   put($("#verdict span"), counts.flatMap(([count, words]) => (count ? [`${integer(count)} ${words}`] : [])).join(", "));
 
-  const wanted = filter.trim().toLowerCase();
-  const listed = runs.filter(({ name, verdict, cause }) => `${name} ${verdict.title} ${verdict.reason} ${cause}`.toLowerCase().includes(wanted));
-  const rows = arrange($("#overview tbody"), listed.map(({ name }) => name), (name) => {
-    const onclick = (event) => {
-      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-      event.preventDefault();
-      open(name);
-    };
-    const link = element("a", { href: addressOf({ ...NOWHERE, run: name }), target: "_top", onclick }, name);
-    return element("tr", {}, element("th", { scope: "row" }, link), ...[0, 1, 2, 3].map(() => element("td", {})));
-  });
-  listed.forEach((run, index) => {
-    const [, verdict, status, first, cause] = rows[index].children;
-    const { level, title, reason, totals } = run.verdict;
-    verdict.className = level;
-    status.className = run.status;
-    put(verdict, [title, reason || totals], ([head, rest]) => [element("strong", {}, head), " ", element("small", {}, rest)]);
-    put(status, statusOf(run));
-    put(first, run.first_trouble === null ? "" : `step ${integer(run.first_trouble)}`);
-    put(cause, run.cause, withCode);
-  });
+  const plain = (text) => text.replaceAll("`", "").replace(/\s+/g, " ").trim().toLowerCase();
+  const columns = columnsOf(runs);
+  const onScreen = (run) => plain([...columns.values()].flatMap((column) => column.text(run)).join(" "));
+  const listed = sorted(runs.filter((run) => onScreen(run).includes(plain(filter))), columns, order);
+  showHeadings(columns, order, actions.sort);
+  const rows = arrange($("#overview tbody"), listed.map(({ name }) => name), () => element("tr", {}));
+  listed.forEach((run, index) => showRow(rows[index], run, columns, actions.openRun));
   $("#overview p").hidden = listed.length > 0;
 }

@@ -195,10 +195,10 @@ CASES = [
 def test_the_patch_cures_the_run(step, spoil, expected, options):
     if "clamp(max=1 - 1e-6)" in step and torch.__version__ >= "2.14":
         pytest.skip("there `clamp` passes no gradient at its bound, so nothing fails")
-    precision = options.get("precision", "32-true")
-    path = write(script(step, spoil, **{key: value for key, value in options.items() if key != "precision"}))
-    incident = train(load(path), precision=precision)[0].incidents[0]
+    running = {key: value for key, value in options.items() if key in ("precision", "guard")}
+    path = write(script(step, spoil, **{key: value for key, value in options.items() if key not in running}))
+    incident = train(load(path), **running)[0].incidents[0]
     assert expected in added(incident.cause.patch or ""), str(incident)
 
     git_apply(incident)
-    assert not train(load(path), precision=precision)[0].incidents
+    assert not train(load(path), **running)[0].incidents
