@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from lightning_nanguard.callbacks.keep_in_float32 import KeepInFloat32
     from lightning_nanguard.callbacks.loss_scale_monitor import LossScaleMonitor
     from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
+    from lightning_nanguard.callbacks.scanning import scan
     from lightning_nanguard.core.records import Cause, Incident, TrainingHaltedError
     from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+    from lightning_nanguard.integration.explaining import explain
     from lightning_nanguard.integration.reproduce import replay
 
 __all__ = [
@@ -22,8 +24,10 @@ __all__ = [
     "LossScaleMonitor",
     "NanGuardCallback",
     "TrainingHaltedError",
+    "explain",
     "is_replaying",
     "replay",
+    "scan",
 ]
 
 # TensorBoard imports this package at every start, and must not wait for torch and Lightning.
@@ -36,8 +40,10 @@ _HOMES = {
     "LossScaleMonitor": "callbacks.loss_scale_monitor",
     "NanGuardCallback": "callbacks.nan_guard",
     "TrainingHaltedError": "core.records",
+    "explain": "integration.explaining",
     "is_replaying": "diagnosis.replay.sandbox",
     "replay": "integration.reproduce",
+    "scan": "callbacks.scanning",
 }
 
 

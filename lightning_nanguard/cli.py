@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_nanguard.core import wording
+from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.formats import incidents
 
 _FEWEST_DEMO_STEPS = 50
@@ -25,22 +25,25 @@ def _report(root: str) -> int:
     return status
 
 
-def _check(path: str) -> int:
+def _check(paths: Sequence[str]) -> int:
+    """The status is 1 if a file is not finite, and else 2 if one cannot be read."""
     from lightning_nanguard.runtime import checkpoint_files  # It needs torch, which takes seconds to import.
 
-    try:
-        total, bad = checkpoint_files.check(path)
-    except ValueError as error:
-        print(f"nanguard: {wording.printable(str(error))}", file=sys.stderr)
-        return 2
-    for line in bad:
-        print(wording.printable(line))
-    print(
-        f"Not finite: {len(bad):,} of {wording.count(total, 'tensor')}."
-        if bad
-        else f"All finite: {wording.count(total, 'tensor')}."
-    )
-    return 1 if bad else 0
+    statuses: dict[str, int] = {}
+    for path in (file for given in paths for file in checkpoint_files.find(given)):
+        try:
+            total, bad = checkpoint_files.check(path)
+        except ValueError as error:
+            print(f"nanguard: {wording.printable(str(error))}", file=sys.stderr)
+            statuses[path] = 2
+            continue
+        verdict = f"Not finite: {len(bad):,} of" if bad else "All finite:"
+        print(*map(wording.printable, [f"{path}: {verdict} {wording.count(total, 'tensor')}.", *bad]), sep="\n  ")
+        statuses[path] = int(bool(bad))
+    if len(statuses) > 1:
+        newest = max((path for path in statuses if not statuses[path]), key=files.modified, default=None)
+        print(wording.printable(f"The newest finite checkpoint is {newest}" if newest else "No checkpoint is finite."))
+    return min(filter(None, statuses.values()), default=0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,19 +53,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.add_argument("--steps", type=int, default=600, help="how long to train (default: %(default)s)")
     report = commands.add_parser("report", help="print a run's incidents")
     report.add_argument("dir", metavar="DIR", help="an incident's folder, or any folder or fsspec URL above it")
-    check = commands.add_parser("check", help="list a checkpoint's non-finite tensors; exits 1 if there are any")
-    check.add_argument("file", metavar="FILE", help="a file or fsspec URL that `torch.save` or a Trainer wrote")
+    check = commands.add_parser("check", help="list checkpoints' non-finite tensors; exits 1 if there are any")
+    check.add_argument(
+        "paths", metavar="PATH", nargs="+", help="a checkpoint, a safetensors file, or a folder; any fsspec URL"
+    )
     args = parser.parse_args(argv)
 
-    if args.command == "check":
-        return _check(args.file)
-
-    if args.command == "report":
+    if args.command != "demo":
         try:
-            return _report(args.dir)
+            return _check(args.paths) if args.command == "check" else _report(args.dir)
         except (ValueError, OSError, ImportError) as error:
-            print(f"nanguard: {error}", file=sys.stderr)
-            return 1
+            print(f"nanguard: {wording.printable(str(error))}", file=sys.stderr)
+            return 2 if args.command == "check" else 1
     if args.steps < _FEWEST_DEMO_STEPS:
         demo.error(f"--steps should be {_FEWEST_DEMO_STEPS} or more")
     from lightning_nanguard.demo.run import run  # It needs torch too.

@@ -7,14 +7,27 @@ _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 
 
+def _setting() -> str:
+    return os.environ.get("NANGUARD", "").strip().strip("\"'")  # Docker's env files and cmd.exe keep quotes.
+
+
+def under_fabric() -> list[object]:
+    if _setting().lower() not in _OFF:
+        warnings.warn(
+            "NanGuard: NANGUARD is set, but nothing is guarded: Fabric has none of a Trainer's hooks. Call"
+            " `lightning_nanguard.explain` on a step that goes NaN.",
+            stacklevel=1,
+        )
+    return []
+
+
 def from_environment() -> list[object]:
     """The callbacks that the environment variable `NANGUARD` asks for.
 
     Raises:
-        ValueError: If it is neither on, off nor the path of a valid configuration file.
+        ValueError: If it is neither on, off, `scan` nor the path of a valid configuration file.
     """
-    value = os.environ.get("NANGUARD", "").strip().strip("\"'")  # Docker's env files and cmd.exe keep quotes.
-    if value.lower() in _OFF:
+    if (value := _setting()).lower() in _OFF:
         return []
     try:
         from lightning_nanguard.callbacks.default_guard import DefaultGuard
@@ -22,11 +35,13 @@ def from_environment() -> list[object]:
     except ImportError as error:
         warnings.warn(f"NanGuard: NANGUARD is set, but this run is not guarded: {error}", stacklevel=1)
         return []
+    if value.lower() == "scan":
+        return [DefaultGuard(None)]
     try:
         return [DefaultGuard({} if value.lower() in _ON else read_yaml(os.path.expanduser(value)))]
     except OSError as error:
         raise ValueError(
-            f"NANGUARD should be 1, 0 or the path of a YAML file, got {value!r} ({error.strerror}; the working"
+            f"NANGUARD should be 1, 0, scan or the path of a YAML file, got {value!r} ({error.strerror}; the working"
             f" directory is {os.getcwd()})"
         ) from None
     except ValueError as error:

@@ -89,7 +89,11 @@ def test_it_can_name_a_configuration_file(monkeypatch):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [("ture", "should be 1, 0 or the path .* got 'ture'"), (".", "got '.'"), ("typo.yaml", "did you mean `patience`")],
+    [
+        ("ture", "should be 1, 0, scan or the path .* got 'ture'"),
+        (".", "got '.'"),
+        ("typo.yaml", "did you mean `patience`"),
+    ],
 )
 def test_a_bad_value_is_refused_when_the_trainer_is_made(value, message, monkeypatch):
     Path("typo.yaml").write_text("pateince: 3")

@@ -12,7 +12,7 @@ from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.records import Incident, Stage, Stats
-from lightning_nanguard.core.samples import BadSamples
+from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.evaluation import GuardedEvaluation
@@ -53,6 +53,8 @@ class NanGuardCallback(StepCallback):
             any. With 0, no id of a sample is kept either.
         dirpath: The folder or fsspec URL for incidents. By default ``nanguard/`` in a folder that is this run's alone.
             If the Trainer writes no checkpoints, a halt writes one only if this is given.
+        sample_id: ``(dataset, index) -> str``, your name for a bad sample. It gets the dataset behind any ``Subset``
+            or ``ConcatDataset``, and the index into that. It is no key of a YAML file.
 
     Raises:
         ValueError: If a value is out of range.
@@ -85,11 +87,12 @@ class NanGuardCallback(StepCallback):
         diagnosis_timeout: float = 60,
         save_reproductions: int | None = None,
         dirpath: str | Path | None = None,
+        sample_id: SampleId | None = None,
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name in config.Config.model_fields}
         super().__init__()
         self._config = config.validate(keywords, type(self).__name__)
-        self._policy = Policy(self._config)
+        self._policy, self._sample_id = Policy(self._config), sample_id
         self._evaluation: GuardedEvaluation | None = None
         self._loaders: LoaderTracker | None = None
 
@@ -100,7 +103,7 @@ class NanGuardCallback(StepCallback):
         Raises:
             ValueError: For an unknown or duplicate key, a value out of range, or a file over 1 MB.
         """
-        config.validate(overrides, f"{cls.__name__}.from_yaml")
+        config.validate({key: overrides[key] for key in overrides.keys() - {"sample_id"}}, f"{cls.__name__}.from_yaml")
         return cls(**config.read_yaml(path) | overrides)
 
     @property
@@ -133,7 +136,7 @@ class NanGuardCallback(StepCallback):
         self._release_loaders()
         config = self._config
         if config.diagnose and not runs_on_xla(trainer) and self is _guards(trainer)[0]:
-            self._loaders = LoaderTracker(trainer, config, self._samples_to_avoid)
+            self._loaders = LoaderTracker(trainer, config, self._samples_to_avoid, self._sample_id)
         if stage == "fit" and config.on_bad_samples == "replace" and not config.may_replace_samples:
             why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no guilty sample"
             Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
@@ -150,7 +153,7 @@ class NanGuardCallback(StepCallback):
         return super().__getstate__() | {"_config": self._config.model_dump(), "_policy": self._policy.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_sample_id": None} | state)
         self._config = config.Config.model_validate(state["_config"])
         self._policy = Policy(self._config, state["_policy"])
 

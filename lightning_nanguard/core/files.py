@@ -22,6 +22,18 @@ def exists(path: str) -> bool:
     return bool(filesystem.exists(inner))
 
 
+def below(folder: str) -> list[str]:
+    """The files in and below a folder. There are none if it is a file, or is not there."""
+    filesystem, inner = url_to_fs(folder)
+    found = filesystem.find(inner) if filesystem.isdir(inner) else []
+    return [join(folder, posixpath.relpath(file, inner)) for file in found]
+
+
+def modified(path: str) -> float:
+    filesystem, inner = url_to_fs(path)
+    return float(filesystem.modified(inner).timestamp())
+
+
 def is_local(path: str) -> bool:
     return get_protocol(path) in LocalFileSystem.protocol
 

@@ -73,6 +73,7 @@ class Health:
 
     def note_restore(self, step: int, cause: str = "") -> None:
         """A rollback or a halt has replaced the state, so what was wrong with that no longer holds."""
+        self.note_first_trouble(self.concern[0] if self.concern else step)
         self.note_trouble(step)
         self.last_restore, self.is_back, self.cause = step, False, cause or self.cause
         self.concern = self.nonfinite_state = None

@@ -14,6 +14,7 @@ ACTIONS: tuple[Action, ...] = ("warn", "skip", "rollback", "halt")
 """From the weakest to the strongest."""
 Stage = Literal["train", "validate", "test", "predict"]
 MAX_SAMPLES_LISTED = 1000
+_MANY_SAMPLES = 20
 _BATCH_OF = {"train": "batch", "validate": "validation batch", "test": "test batch", "predict": "predict batch"}
 
 
@@ -203,6 +204,7 @@ class Incident:
         samples = ("Samples", self._blame.describe(self.count))
         finding = finding_of(self.cause).inserting(samples, before=("In fp32", "Patch", "Upstream", "No patch"))
         finding = finding.adding(
+            ("Note", blames_the_code(self)),
             ("Affected", affected(self.parameters)),
             ("When", f"{self.count:,} times. The above is of the first: {when}" if self.count > 1 else when),
             ("Latest", last.describe(self.stage) if last and self.count > 1 else None),
@@ -213,6 +215,15 @@ class Incident:
             ("Batch in", self._reproduction),
         )
         return finding.as_report("NanGuard: ")
+
+
+def blames_the_code(incident: Incident) -> str:
+    """Empty unless many samples with finite values have set the same line off."""
+    cause, count = incident.cause, incident._blame.samples
+    if count < _MANY_SAMPLES or cause.phase not in ("forward", "backward"):
+        return ""
+    where = f" at {cause.file}:{cause.line}" if cause.file else ""
+    return f"{count:,} samples have set off `{cause.op}`{where}. With so many, mend that code, and do not drop them."
 
 
 def without_private_data(incident: Incident) -> Incident:

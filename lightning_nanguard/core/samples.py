@@ -1,11 +1,14 @@
 """The samples that were found guilty of a fault."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_nanguard.core import wording
 
 MAX_SAMPLES = 100_000
+SampleId = Callable[[Any, int], str]
+"""Gives the owner's name for a sample, from its dataset and its index there."""
 
 
 @dataclass(kw_only=True)

@@ -1,8 +1,11 @@
 """One diagnosis on one rank: a traced replay, then the experiments."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,43 +13,23 @@ from torch import Tensor
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.diagnosis import advice, findings
+from lightning_nanguard.diagnosis.debugging import Reached, StopAt, raise_at_culprit
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.repairs.repairer import Repairer, Suspect
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer
+from lightning_nanguard.diagnosis.replay.errors import signature
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Vote, reason
 from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.trace import values
-from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
 from lightning_nanguard.diagnosis.trace.errors import tie, tracer_for
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime import containers, tensors
+from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 NOT_UNDONE = "Not undone"
-
-
-class _Seen(Interruption):
-    pass
-
-
-class _InputReader(ReplayMode):
-    """Stops at the forward op that makes a given autograd node, and reads what goes into it."""
-
-    def __init__(self, deadline: Deadline, origin: Origin) -> None:
-        super().__init__(deadline)
-        self._origin = origin
-        self._first_node = internals.newest_node_number()
-        self.inputs = ""
-
-    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
-        name = op_name(op)
-        if internals.newest_node_number() - self._first_node >= (self._origin.node or 0) and name != "detach":
-            is_itself = name.strip("_") == self._origin.op
-            self.inputs = values.describe_inputs(name, named, self._origin.position, is_itself and is_pointwise(op))
-            raise _Seen
-        return op(*args, **kwargs)
 
 
 class Investigation:
@@ -70,14 +53,20 @@ class Investigation:
         self._rank, self._vote, self._repairer = rank, vote, repairer
         self._usual = Variation()
         self._not_undone = ""
+        self._origin: Origin | None = None
 
-    def run(self, growth: str, is_known: Callable[[Cause], object], names_rank: bool = False) -> Answer[Cause]:
+    def run(
+        self, growth: str = "", is_known: Callable[[Cause], object] = lambda cause: False, names_rank: bool = False
+    ) -> Answer[Cause]:
         """`growth` says how the weights have grown, if that was sudden. A known cause gets no experiments."""
         if obstacle := self._micro_batch.why_not_replayable():
             return Answer(obstacle=obstacle)
         found = self._find_origin() if self._vote is None else self._find_origin_together()
         if found is None:
             return Answer()
+        if self._vote is None and found[1].origin.may_be_overflow and found[1].origin.earlier is None:
+            found = found[0], self._blame_batch(found[1])
+        self._origin = found[1].origin
         if self._weights_are_lost and found[1].origin.may_be_overflow and not self._is_cured_by_float32():
             cause = with_facts(findings.traced(*found, found[1].origin.inputs, self._rank), ("Weights", growth))
             if self._vote is None and not is_known(cause) and not is_known(Cause(phase="divergence")):
@@ -87,6 +76,21 @@ class Investigation:
         rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
         cause = self._explain(*found, experiment, growth)
         return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))
+
+    def stop_at(self, cause: Cause) -> NoReturn:
+        """Raise a `FloatingPointError` from the culprit line of the cause that `run` has given."""
+        raise_at_culprit(cause, self._reach(self._origin) if self._origin else None)
+
+    def _blame_batch(self, taint: Taint) -> Taint:
+        """`nan_to_num` turns an Inf into the largest number there is, which overflows further on."""
+        batch = self._micro_batch.batch
+        for name, field in containers.named_tensors(batch).items():
+            if tensors.is_plain(field) and (held := values.contents(field)).kinds[-1:] == [False]:
+                zeroed = partial(_without_inf, field)
+                if not self._fails(batch=containers.map_tensors(batch, zeroed)):
+                    origin = Origin("input", 0, held.word(False), name=name, columns=samples.columns(field, 3))
+                    return replace(taint, origin=origin)
+        return taint
 
     def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
         tracer = tracer_for(self._replayer, self._deadline, self._vote)
@@ -107,7 +111,9 @@ class Investigation:
         try:
             failure, tracer = self._trace(self._usual)
         except Exception as error:
-            if tie(self._replayer, self._micro_batch, error, self._deadline) is None:
+            if isinstance(error, torch.linalg.LinAlgError):
+                self._replayer.errors.add(signature(error))
+            elif tie(self._replayer, self._micro_batch, error, self._deadline) is None:
                 raise
             failure, tracer = self._trace(self._usual)
         contents = tracer.module_contents
@@ -136,7 +142,9 @@ class Investigation:
     def _explain(self, failure: Failure, taint: Taint, experiment: bool, growth: str) -> Cause:
         origin = taint.origin
         self._usual = replace(self._usual, forward_only=failure.part in ("loss", "buffer"))
-        inputs = self._read_inputs(origin) if experiment and origin.source == "backward" else origin.inputs
+        inputs = origin.inputs
+        if experiment and origin.source == "backward" and (reached := self._reach(origin)):
+            inputs, reached.__traceback__ = reached.inputs, None  # Its frames hold the step's activations.
         cause = findings.traced(failure, taint, inputs, self._rank)
         if cause.phase == "state":
             return cause
@@ -166,13 +174,13 @@ class Investigation:
             return cause
         return self._repairer.repair(cause, self._replayer, self._micro_batch, self._usual, self._deadline, suspect)
 
-    def _read_inputs(self, origin: Origin) -> str:
-        reader = _InputReader(self._deadline, origin)
-        try:
-            self._replayer.run(self._micro_batch, reader, self._usual)
-        except (Exception, Interruption):
-            return reader.inputs
-        return ""
+    def _reach(self, origin: Origin) -> Reached | None:
+        with suppress(Exception, Interruption):
+            try:
+                self._replayer.run(self._micro_batch, StopAt(self._deadline, origin), self._usual)
+            except Reached as reached:
+                return reached
+        return None
 
     def _try_precisions(self, cause: Cause, overflowed: bool, facts: findings.Facts) -> Cause:
         replayer = self._replayer
@@ -204,3 +212,7 @@ class Investigation:
         facts += found.facts()
         fix = advice.FP32_MODULES if overflowed else f"{cause.advice} Or use the tested fix above."
         return replace(cause, fp32_modules=found.modules, advice=fix)
+
+
+def _without_inf(field: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(math.nan, 0, 0) if tensor is field else tensor

@@ -81,7 +81,7 @@ class Errors:
     def _run_again(self, tie: Tie, original: Wrapper, arguments: tuple[Any, ...]) -> Any:
         """The other ranks go on with the step, so this one has to as well. All of them then skip it."""
         internals.untoggle(self._module)
-        fresh = containers.map_tensors(self._guard.step.micro_batches[-1].batch, tensors.fresh_copy)
+        fresh = containers.map_tensors((tie.other or self._guard.step.micro_batches[-1]).batch, tensors.fresh_copy)
         with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
             return original(fresh, *arguments[1:])
 

@@ -55,6 +55,13 @@ def at_position(trainer: Trainer, position: Position) -> Iterator[None]:
         yield
 
 
+def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
+    """For a loss that depends on how far the run is, as with a warm-up."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    epochs.ready = epochs.started = epochs.processed = epochs.completed = epoch
+    step_counter(trainer).completed = global_step
+
+
 def untoggle(module: LightningModule) -> None:
     """Undo `toggle_optimizer` for every optimizer."""
     for parameter, requires_grad in module._param_requires_grad_state.items():

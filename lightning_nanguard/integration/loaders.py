@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.samples import BadSamples
+from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
 from lightning_nanguard.integration import data_internals, patches
 from lightning_nanguard.integration.patches import Wrapper
@@ -30,8 +30,10 @@ _UNNAMED = "Its bad samples are not named."
 class _TrackedLoader:
     """The user's loader keeps its sampler. Only the iterators that it makes get a tap in its place."""
 
-    def __init__(self, loader: DataLoader[Any], begin_pass: Callable[[DataLoader[Any]], Draw]) -> None:
-        self.original, self._loader, self._begin_pass = loader, Loader(loader), partial(begin_pass, loader)
+    def __init__(
+        self, loader: DataLoader[Any], begin_pass: Callable[[DataLoader[Any]], Draw], sample_id: SampleId | None
+    ) -> None:
+        self.original, self._loader, self._begin_pass = loader, Loader(loader, sample_id), partial(begin_pass, loader)
         self._sampler_name = "batch_sampler" if self._loader.collates else "sampler"
         self._in_transit: deque[tuple[Any, Part]] = deque(maxlen=_BATCHES_IN_TRANSIT)
         self._patches = ExitStack()
@@ -86,8 +88,10 @@ class _TrackedLoader:
 class LoaderTracker:
     """Lives from `setup` to `teardown`. Training swaps out the samples that `avoid` gives, before they are fetched."""
 
-    def __init__(self, trainer: Trainer, config: Config, avoid: Callable[[], BadSamples | None]) -> None:
-        self._needs_good_ones = config.on_bad_samples == "auto"
+    def __init__(
+        self, trainer: Trainer, config: Config, avoid: Callable[[], BadSamples | None], sample_id: SampleId | None
+    ) -> None:
+        self._needs_good_ones, self._sample_id = config.on_bad_samples == "auto", sample_id
         self._trainer, self._avoid, self._console = trainer, avoid, Console(trainer.is_global_zero)
         self._tracked: dict[int, _TrackedLoader] = {}
         self._has_new_loaders = False
@@ -128,7 +132,7 @@ class LoaderTracker:
         self._has_new_loaders = True
         if isinstance(loader, DataLoader) and id(loader) not in self._tracked:
             with self._console.attempt("follow a loader", _UNNAMED):
-                self._tracked[id(loader)] = _TrackedLoader(loader, self._begin_pass)
+                self._tracked[id(loader)] = _TrackedLoader(loader, self._begin_pass, self._sample_id)
         return loader
 
     def _begin_pass(self, loader: DataLoader[Any]) -> Draw:

@@ -96,6 +96,12 @@ def follow_batches(stack: ExitStack, trainer: Trainer, process_dataloader: Wrapp
     stack.enter_context(Patch(trainer.precision_plugin, "convert_input", convert_input))
 
 
+def leave_no_results(stack: ExitStack, trainer: Trainer) -> None:
+    """For a scan. A plateau scheduler would ask for a score that it does not compute."""
+    stack.enter_context(Patch(trainer, "save_checkpoint", nothing))
+    stack.enter_context(Patch(trainer.fit_loop.epoch_loop, "update_lr_schedulers", nothing))
+
+
 def follow_transfer(stack: ExitStack, trainer: Trainer, batch_to_device: Wrapper) -> None:
     stack.enter_context(Patch(trainer.strategy, "batch_to_device", batch_to_device))
 

@@ -44,7 +44,7 @@ class _SavedStepRunner(LightningStepRunner):
             yield
 
 
-def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
+def replay(path: str | os.PathLike[str], module: pl.LightningModule, *, debug: bool = False) -> Cause:
     """Run an incident's step again with today's code, and return its cause.
 
     The step gets the saved batch, RNG state, weights and precision, on the device that ``module`` is on. Afterwards
@@ -53,8 +53,10 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
     Args:
         path: The incident's folder, or the file of its reproduction.
         module: The LightningModule, with the same parameters as when it was trained.
+        debug: Stop at the culprit.
 
     Raises:
+        FloatingPointError: With ``debug``. The last frame of its traceback is the culprit line, with its locals.
         ValueError: If the folder holds no whole reproduction, or ``module`` does not fit the saved weights.
             Frozen weights of over 100 MB are not saved, so ``module`` has to hold the same ones.
     """
@@ -67,10 +69,13 @@ def replay(path: str | os.PathLike[str], module: pl.LightningModule) -> Cause:
     with ExitStack() as stack:
         _put_state(saved, module, stack)
         replayer = Replayer(_SavedStepRunner(stack.enter_context(_idle_trainer(module)), saved), saved.loss_factor)
+        investigation = Investigation(replayer, micro_batch, Deadline(), saved.rank)
         try:
-            answer = Investigation(replayer, micro_batch, Deadline(), saved.rank).run(saved.growth, lambda cause: False)
+            answer = investigation.run(saved.growth)
         except (Exception, Interruption) as error:
             return findings.unknown("the step could not be replayed", reason(error))
+        if debug and answer.value is not None:
+            investigation.stop_at(answer.value)
     if answer.value is not None:
         return answer.value
     finding = Finding("the step is finite: its loss, buffers and gradients all are.")

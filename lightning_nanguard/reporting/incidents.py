@@ -17,6 +17,7 @@ from lightning_nanguard.core.records import (
     Occurrence,
     Outcome,
     affected,
+    blames_the_code,
     finding_of,
     without_private_data,
 )
@@ -39,7 +40,10 @@ class Incidents:
         dirpath: str,
         timeline: Timeline | None,
         notify: Callable[[Incident], None],
+        acts: bool = True,
     ) -> None:
+        """A scan does not act on its incidents, and prints them at its end."""
+        self._acts = acts
         self._ranks, self._console, self._loggers = loop.ranks, loop.console, loop.loggers
         self._history, self._dirpath, self._timeline, self._notify = history, dirpath, timeline, notify
         self._unsaved: dict[str, Incident] = {}
@@ -50,6 +54,7 @@ class Incidents:
 
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
         """Open an incident, or fold the diagnosis into one with the same cause."""
+        outcome = outcome if self._acts else Outcome("warn", "")
         action = outcome.action
         occurrence = Occurrence(
             step=step,
@@ -156,6 +161,8 @@ class Incidents:
         self._unsaved[incident._id] = incident
         if news or says_more:
             self._say(incident, f"NanGuard: step {step:,}: {outcome.text}", action)
+        elif (note := blames_the_code(incident)) and self._history.is_first_mention(f"{incident._id} code"):
+            self._say(incident, f"NanGuard: {note}")
         elif str(incident.count).rstrip("0") == "1":
             self._say(incident, f"NanGuard: {incident.count:,} times so far: {finding_of(incident.cause).headline}")
         else:
@@ -164,7 +171,7 @@ class Incidents:
         return news
 
     def _say(self, incident: Incident, text: str, action: Action | None = None) -> None:
-        if (action or incident.action) != "halt":  # The exception carries the report.
+        if self._acts and (action or incident.action) != "halt":  # The exception carries the report.
             self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.runtime import tensors
 
+_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
+_REPRODUCTION = re.compile(r"/incident-\d+-")
 # Their scalars are best-so-far scores, which start at Inf, and logged values.
 _BOOKKEEPING = ("callbacks", "loops", "lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters")
 
@@ -39,8 +42,36 @@ def _stand_in(name: str) -> type:
     return type("Inert", (_Inert,), {} if plain is None else {"__new__": lambda *args: plain()})
 
 
+def find(path: str) -> list[str]:
+    """The file itself, or the checkpoints in and below a folder."""
+    if not (found := files.below(path)):
+        return [path]
+    if checkpoints := [file for file in found if file.endswith(_SUFFIXES) and not _REPRODUCTION.search(file)]:
+        return checkpoints
+    raise ValueError(f"{path} holds no {', '.join(_SUFFIXES)} file. A sharded checkpoint has to be consolidated first.")
+
+
+def load(path: str) -> Any:
+    try:
+        return _load(path)
+    except FileNotFoundError:
+        raise ValueError(f"{path} does not exist") from None
+    except ImportError as error:
+        raise ValueError(f"{path} needs the package {error.name}") from None
+    except Exception as error:
+        detail = str(error).partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise ValueError(
+            f"{path} is cut short, was not written by `torch.save`, or cannot be read without running its code"
+            f" ({detail or type(error).__name__})"
+        ) from None
+
+
 def _load(path: str) -> Any:
     with files.opened(path, "rb") as file:
+        if path.endswith(".safetensors"):
+            import safetensors.torch
+
+            return safetensors.torch.load_file(path) if os.path.isfile(path) else safetensors.torch.load(file.read())
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
@@ -66,18 +97,7 @@ def _walk(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[t
 
 def check(path: str) -> tuple[int, list[str]]:
     """How many floating-point tensors a file holds, and a line about each that is not finite."""
-    if os.path.isdir(path):
-        raise ValueError(f"{path} is a folder. Name a checkpoint file; a sharded one has to be consolidated first.")
-    try:
-        found = list(_walk(_load(path), (), set()))
-    except FileNotFoundError:
-        raise ValueError(f"{path} does not exist") from None
-    except Exception as error:
-        detail = str(error).partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        raise ValueError(
-            f"{path} is cut short, was not written by `torch.save`, or cannot be read without running its code"
-            f" ({detail or type(error).__name__})"
-        ) from None
+    found = list(_walk(load(path), (), set()))
     named = {
         "/".join(map(str, keys)) or "the tensor": tensor
         for keys, tensor in found

@@ -1,6 +1,5 @@
 """The state that training carries from step to step."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -59,7 +58,7 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: table[key] for name, table, key in buffer_slots(model) if table[key] is not None}
 
 
-class TrainingState(ABC):
+class TrainingState:
     """The model, optimizers, scaler and weight averages. All but the model may change in mid-run."""
 
     framework_attributes: frozenset[str] = frozenset(vars(nn.Module()))
@@ -70,22 +69,21 @@ class TrainingState(ABC):
         self._fully_sharded: list[Any] = [part for part in model.modules() if internals.is_a(part, "FSDPModule")]
 
     @property
-    @abstractmethod
-    def optimizers(self) -> Sequence[Optimizer]: ...
+    def optimizers(self) -> Sequence[Optimizer]:
+        return ()
 
-    @abstractmethod
     def averages(self) -> dict[str, Tensor]:
         """The tensors of EMA and SWA."""
+        return {}
 
-    @abstractmethod
     def callbacks(self) -> dict[str, Any]:
         """Those whose `state_dict` describes the training, and so goes back with the weights."""
+        return {}
 
-    @abstractmethod
     def communication_memory(self) -> dict[str, dict[Any, Any]]:
         """What gradient compression, such as PowerSGD, carries from step to step."""
+        return {}
 
-    @abstractmethod
     def after_restore(self) -> None:
         """Called when a snapshot has been put back."""
 

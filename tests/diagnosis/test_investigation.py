@@ -386,7 +386,7 @@ def test_a_thousand_repeats_make_one_incident_few_replays_and_a_few_lines(caplog
     (incident,) = guard.incidents
     assert incident.count == 1000
     assert len(calls) - 2000 < 60
-    assert len(caplog.records) + len(ours(recwarn)) <= 8
+    assert len(caplog.records) + len(ours(recwarn)) <= 9
 
 
 def test_names_and_source_lines_stay_text():

@@ -79,13 +79,16 @@ def test_a_failure_is_survived_and_explained(name):
         assert not incident.samples
     assert truth["module"] in (None, cause.module)
     assert truth["rows"] in (None, list(cause.rows or ()))
-    if cause.phase in ("forward", "backward"):
+    if cause.phase in ("forward", "backward") or truth.get("in_optimizer"):
         source = Path(case.__file__).read_text().splitlines()[cause.line - 1]
         assert cause.file == case.__file__
         assert source.endswith("# culprit")
         assert source.strip() in str(incident)
-        assert any(op in cause.op for op in truth["ops"])
-    assert len(str(incident).splitlines()) <= 26
+        assert any(op in cause.op.lower() for op in truth["ops"])
+        assert "Next time, set" not in str(incident)
+    assert ("mend that code" in " ".join(str(incident).split())) >= (name == "surrogate_backward_overflow")
+    assert name != "gcn_negative_degree" or cause.patch is None  # A clamp gives activations of 1e12.
+    assert len(str(incident).splitlines()) <= 32
 
 
 @pytest.mark.parametrize(

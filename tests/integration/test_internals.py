@@ -40,6 +40,11 @@ def test_moving_the_trainer_to_another_position(kind):
     assert internals.attached_trainer(trainer.lightning_module) is trainer
 
 
+def test_setting_the_progress():
+    internals.set_progress(trainer := fit(Model(), make_batches(2)), 7, 70)
+    assert (trainer.current_epoch, trainer.global_step) == (7, 70)
+
+
 def test_only_hyperparameters_that_are_meant_for_loggers_are_read():
     model = Model()
     model.save_hyperparameters({"head": {"width": 3}})

@@ -46,7 +46,7 @@ def test_a_run_without_a_rollback_has_only_its_own_metrics():
 def test_a_sweep_sees_the_rollbacks_and_the_cut(kind, recwarn):
     trainer = fit(kind(), make_batches(8), NanGuardCallback(rollback_lr_factor=0.5), Sabotage([2, 5]), max_epochs=2)
     assert published(trainer) == {"nanguard/rollbacks": 2, "nanguard/lr_factor": 0.5, "nanguard/min_lr_factor": 0.5}
-    assert "2 rollbacks. The learning rate was cut to as little as 0.5" in ours(recwarn)[-1]
+    assert "2 rollbacks, 5 rolled-back steps. The learning rate was cut to as little as 0.5" in ours(recwarn)[-1]
 
 
 def test_a_cut_that_was_lifted_still_shows_also_after_a_resume():
@@ -61,4 +61,4 @@ def test_a_cut_that_was_lifted_still_shows_also_after_a_resume():
 
 def test_the_last_line_tells_of_a_rollback_that_no_faulty_step_led_to(caplog):
     fit(Model(), make_batches(4), NanGuardCallback(), Sabotage([3]))
-    assert "0 overflows, 1 rollback." in caplog.messages[-1]
+    assert "0 overflows, 1 rollback, 4 rolled-back steps." in caplog.messages[-1]

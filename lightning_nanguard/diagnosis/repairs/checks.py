@@ -22,6 +22,8 @@ _ROUNDING = 1e-4
 _OTHER_ROUNDING = 2e-2
 """A stable form or a wider dtype is the same function, but near the failure the old form has lost most digits."""
 _LARGEST_FIRST_LOSS = 30
+_PEAK_FACTOR = 1e6
+"""Under a bound, no value along the way may be this many times the largest of a healthy step."""
 
 
 class Size(NamedTuple):
@@ -63,7 +65,7 @@ class Checks:
         self._loss = math.nan
         self._healthy: dict[MicroBatch, Result] = {}
         self._failing_now: list[MicroBatch] = []
-        self._can_compare = False
+        self._can_compare, self._usual_peak = False, math.inf
 
     def _run(self, micro_batch: MicroBatch, mode: ReplayMode | None = None, in_fp32: bool = False) -> Result:
         variation = replace(self._variation, dtype=torch.float32) if in_fp32 else self._variation
@@ -87,7 +89,7 @@ class Checks:
                     usual = flow
             else:
                 self._failing_now.append(micro_batch)
-        self._can_compare = usual is not None
+        self._can_compare, self._usual_peak = usual is not None, _peak(usual) if usual else math.inf
         return usual
 
     @property
@@ -120,6 +122,12 @@ class Checks:
             abs(self._loss), _upper(self._sizes).loss if self._sizes else 0
         ):
             return Verdict(False, f"changes its loss from {self._loss:.4g} to {step.loss:.4g}")
+        if candidate.kind == "bound" and self._can_compare and not candidate.follows_exp:  # That only lowers them.
+            with candidate.file.swapped(candidate.text):
+                self._run(self._failing, flow := Flow(self._deadline))
+            if (peak := _peak(flow)) > _PEAK_FACTOR * self._usual_peak:
+                usually = wording.number(self._usual_peak)
+                return Verdict(False, f"gives values of {wording.number(peak)}, against a usual {usually}")
         if not self._healthy and not size.gradient_norm:
             return Verdict(False, "leaves no gradient")
         if not self._sizes:
@@ -164,6 +172,12 @@ class Checks:
             if (largest := max(largest, change)) > _tolerance(candidate):
                 break
         return largest
+
+
+def _peak(flow: Flow) -> float:
+    """A value at its dtype's limit is a mask."""
+    floats = [op.result for op in flow.ops if op.result.dtype.is_floating_point]
+    return max((each.peak for each in floats if each.peak < torch.finfo(each.dtype).max / 2), default=0.0)
 
 
 def _is_ordinary(candidate: Candidate, size: Size, usual: Size) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_nanguard.diagnosis.replay import sandbox
 from lightning_nanguard.diagnosis.replay.errors import Signature, describe, signature
@@ -17,7 +18,7 @@ from lightning_nanguard.runtime.loop import StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import Rngs
 
-Part = Literal["loss", "buffer", "gradient", "output", "error"]
+Part = Literal["loss", "buffer", "gradient", "weight", "output", "error"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Variation:
     measures_gradients: bool = False
     ignores_loss: bool = False
     """Only buffers and gradients can fail."""
+    writes: Sequence[str] = ()
+    """Only these weights can fail, once the step is over."""
+    update: Optimizer | None = None
+    """With `writes`, end the step with this optimizer's update."""
 
 
 class _Finished(Interruption):
@@ -115,7 +120,7 @@ class Replayer:
         change = change or Variation()
         self.last_was_altered = change.batch is not None or (change.dtype, change.seed) != (None, None)
         self.last_was_altered |= bool(change.fp32_modules)
-        with self.rewound(micro_batch) as contents, ExitStack() as stack:
+        with self.rewound(micro_batch, [change.update] if change.update else ()) as contents, ExitStack() as stack:
             if contents.iterator:
                 raise Unrepeatable(f"the step was not replayed, since that would take items from `{contents.iterator}`")
             batch = containers.map_tensors(
@@ -180,6 +185,8 @@ class _BackwardPasses:
         self._weights = self._runner.state.weights()
         self._forward_only, self._until_error = change.forward_only and self._runner.automatic, change.until_error
         self._max_grad_norm, self._ignores_loss = change.max_grad_norm, change.ignores_loss
+        self._ignores_gradients = change.forward_only  # A manual step has to go on to its later losses.
+        self._writes, self._update = change.writes, change.update
         self._bad_buffers = set(tensors.find_nonfinite(self._runner.state.buffers()))
         self.failure: Failure | None = None
         self.losses: list[float] = []
@@ -187,7 +194,7 @@ class _BackwardPasses:
         self.gradient_norms: list[float] = []
 
     def _check(self, part: Part, named: dict[str, Tensor]) -> None:
-        if self.failure is not None or self._until_error:
+        if self.failure is not None or self._until_error or (self._writes and part != "weight"):
             return
         with internals.unseen_by_modes():
             if not (bad := tensors.find_nonfinite(named)):
@@ -208,6 +215,9 @@ class _BackwardPasses:
             with torch.autocast(self._runner.state.device.type, enabled=False):
                 self.backward(loss)
         self.check_buffers()
+        if self._update is not None:  # The replay has cut the optimizer's own `step` off.
+            source.as_outermost(type(self._update).step, self._update, lambda: loss)
+        self._check("weight", {name: self._weights[name] for name in self._writes})
 
     def check_buffers(self) -> None:
         self._check("buffer", {k: v for k, v in self._runner.state.buffers().items() if k not in self._bad_buffers})
@@ -224,7 +234,8 @@ class _BackwardPasses:
             self._runner.before_backward(loss)
         weights = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
         source.as_outermost(self._differentiate, loss, gradient, list(weights.values()), options)
-        self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
+        if not self._ignores_gradients:
+            self._check("gradient", {name: weight.grad for name, weight in weights.items() if weight.grad is not None})
         if self._measures_gradients:
             self.gradient_norms += [_gradient_norm(weight) / self._factor for weight in weights.values()]
         if self._max_grad_norm is not None and self.failure is None:

@@ -177,9 +177,11 @@ class SampleFinder:
     ) -> BadSample:
         sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions != 0)
         how = notes.follow_sample(builder, slot, fault.deadline) if fault.is_input else None
-        return self._completed(sample, diagnosis, how)
+        return self._completed(sample, builder.part(slot), diagnosis, how)
 
-    def _completed(self, sample: BadSample, diagnosis: Diagnosis, how: str | None = None) -> BadSample:
+    def _completed(self, sample: BadSample, part: Part, diagnosis: Diagnosis, how: str | None = None) -> BadSample:
+        with self._console.attempt("call `sample_id`", "Samples are named by their indices."):
+            sample.ids = part.loader.name(sample.index) | sample.ids
         cause = how or finding_of(diagnosis.cause).headline
         return replace(sample, stage=self._stage, first_step=diagnosis.position.global_step, cause=cause)
 
@@ -203,7 +205,7 @@ class SampleFinder:
             index, ids = indices[slot] if indices else None, builder.ids(slot) if keeps_ids else {}
             origin, size = (None, None) if index is None else part.loader.describe(index)
             sample = BadSample(loader=part.number, index=index, ids=ids, origin=origin, dataset_size=size)
-            found.samples += [self._completed(sample, diagnosis)] if index is not None or ids else []
+            found.samples += [self._completed(sample, part, diagnosis)] if index is not None or ids else []
         if guilty and repairs:
             repaired = builder.without(guilty) if self._stage == "train" else builder.but(guilty)
             if can_repair and not test.refuses_others and repaired is not None:

@@ -71,8 +71,7 @@ class Notes:
     def follow_sample(self, builder: SampleBatchBuilder, slot: int, deadline: Deadline) -> str:
         """Say how a guilty sample comes to be non-finite."""
         if not builder.ask(slot, Fetcher.is_finite):
-            name, maker = builder.ask(slot, _follow_fetch, builder.good_key(slot))
-            what = f"`{name}` is not finite"
+            what, maker = builder.ask(slot, _follow_fetch, builder.good_key(slot))
             how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""
             how = how or f"{what} because of {maker} in the dataset's `__getitem__`"
         else:
@@ -101,9 +100,10 @@ class Notes:
 
 
 def _follow_fetch(fetcher: Fetcher, key: Any, good: Any) -> tuple[str, Maker | None]:
-    name = next(iter(samples.nonfinite_values(fetcher.sample(key))))
+    name, value = next(iter(samples.nonfinite_values(fetcher.sample(key)).items()))
     load_good = None if good is None else partial(fetcher.sample, good, anew=True)
-    return name, find_maker(partial(fetcher.sample, key, anew=True), load_good, Deadline())
+    what = f"`{name}` is not finite{samples.columns(value, most_dims=2)}"
+    return what, find_maker(partial(fetcher.sample, key, anew=True), load_good, Deadline())
 
 
 def _follow_collate(fetcher: Fetcher, keys: Keys) -> Maker | None:

@@ -1,5 +1,6 @@
 """Ties an exception to a non-finite value: the step raises it again, and no longer does without such values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import op_name
-from lightning_nanguard.diagnosis.trace.origins import Taint
+from lightning_nanguard.diagnosis.trace.origins import RAISED, Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
 from lightning_nanguard.runtime import containers, internals, tensors
 from lightning_nanguard.runtime.containers import tensors_in
@@ -58,7 +59,12 @@ class ErrorTracer(Tracer):
         self._touch([tensor for tensor in tensors_in(named) if not any(tensor is each for each in written)])
         if _selects(op):
             self.filters += [mask.clone() for mask in tensors_in(args) if mask.dtype is torch.bool]
-        result = super().call(op, args, kwargs, named, written)
+        try:
+            result = super().call(op, args, kwargs, named, written)
+        except torch.linalg.LinAlgError as error:
+            name = str(error).partition(":")[0].removeprefix("torch.").replace(".", "_")
+            self._last = self._last or Taint(Origin("forward", self._order, RAISED, name, self._sites.here()), False)
+            raise
         if _selects(op) and any(map(tensors.is_float, tensors_in(result))):
             self._last = None
         self._touch(tensors_in(result))
@@ -157,14 +163,25 @@ class Tie:
     """What it returned then."""
     has_communicated: bool
     """Whether it raised after a backward pass or a synchronized `log`."""
+    other: MicroBatch | None = None
+    """If the values were finite: the batch with which it did not raise."""
 
 
 def may_be_tied(error: Exception) -> bool:
     return not isinstance(error, _NEVER_TIED) and not device_errors.is_fatal(error)
 
 
-def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline: Deadline) -> Tie | None:
-    """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on."""
+def tie(
+    replayer: Replayer,
+    micro_batch: MicroBatch,
+    error: Exception,
+    deadline: Deadline,
+    healthy: Sequence[MicroBatch] = (),
+) -> Tie | None:
+    """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on.
+
+    So too if a matrix of this batch cannot be factored, and the last of the `healthy` batches passes.
+    """
     if not may_be_tied(error) or micro_batch.why_not_replayable():
         return None
     this, whole = signature(error), Variation(until_error=True)
@@ -173,7 +190,10 @@ def tie(replayer: Replayer, micro_batch: MicroBatch, error: Exception, deadline:
     found = None
     try:
         result = replayer.run(micro_batch, tracer := ErrorTracer(replayer.model, deadline), whole)
-        if result.failure is not None and tracer.culprit is not None:
+        if result.failure is not None and tracer.culprit is not None and tracer.culprit.origin.value == RAISED:
+            if healthy and (passed := replayer.run(healthy[-1], ReplayMode(deadline), whole)).failure is None:
+                found = Tie(_FILLS[0], passed.output, result.has_communicated, healthy[-1])
+        elif result.failure is not None and tracer.culprit is not None:
             found = _find_cure(replayer, micro_batch, deadline, tracer.filters, result.has_communicated)
     except Exception as other:
         if came_from_compiled_code(error) and not came_from_compiled_code(other):

@@ -6,8 +6,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import torch
+import torch.utils.checkpoint
+
 from lightning_nanguard.diagnosis.trace.sites import Site, Sites
-from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime import internals, source
+
+_ENGINE, _CHECKPOINT = torch.autograd.graph.__file__, torch.utils.checkpoint.__file__
 
 
 class Nodes:
@@ -15,23 +20,42 @@ class Nodes:
         self._sites = sites
         self._numbers: list[int] = []
         self._calls: list[tuple[str, Site]] = []
+        self._derived: dict[int, int] = {}
+        """For the calls that are part of a derivative, the position of the node that it is of."""
         self._first = internals.newest_node_number()
 
-    def note(self, op: str) -> None:
-        """Call this for every forward op. Autograd makes an op's node just before the op is dispatched."""
+    def running(self) -> Any:
+        """The node whose derivative is being computed. A checkpoint's recomputed forward is no part of that."""
+        node = internals.running_node()
+        if node is None or not torch.is_grad_enabled():
+            return node
+        files = (frame.f_code.co_filename for frame in source.frames())
+        innermost = next((file for file in files if file in (_ENGINE, _CHECKPOINT)), _ENGINE)
+        return None if innermost == _CHECKPOINT or internals.custom_function_name(node) else node
+
+    def note(self, op: str, running: Any = None) -> None:
+        """Call this for every op that may make a node. Autograd makes that just before the op is dispatched.
+
+        Under `create_graph`, the ops of a derivative make nodes too. Those lead to the call that is `running`.
+        """
         number = internals.newest_node_number()
         if op not in ("detach", "alias") and (not self._numbers or number > self._numbers[-1]):
+            self._calls.append((op, self._sites.here()) if running is None else self.forward_call(running))
             self._numbers.append(number)
-            self._calls.append((op, self._sites.here()))
+            if running is not None:
+                self._derived[len(self._calls) - 1] = self.position(running)
 
     def position(self, node: Any) -> int:
         """A number that the node has in every replay."""
-        return internals.node_number(node) - self._first
+        number = internals.node_number(node)
+        return self._derived.get(bisect.bisect_left(self._numbers, number), number - self._first)
 
     def forward_call(self, node: Any) -> tuple[str, Site]:
         is_late = node.name().endswith("CopySlices")  # Made after the op, for an in-place edit of a view.
         index = bisect.bisect_left(self._numbers, internals.node_number(node)) - is_late
         op, site = self._calls[min(max(index, 0), len(self._calls) - 1)]
+        if index in self._derived:
+            return op, site
         if (function := internals.custom_function_name(node)) is not None:
             if function.startswith("GeneratedBackwardFor"):  # An op from `torch.library`.
                 return op, site

@@ -9,6 +9,7 @@ from lightning_nanguard.diagnosis.trace.values import Position
 
 Source = Literal["input", "state", "attribute", "constant", "remote", "forward", "backward"]
 
+RAISED = "an error"
 _INFINITE_AT_A_POINT = r"(x?log(2|10|1p|y|it)?|r?sqrt|div|reciprocal|a(cos|sin|cosh|tanh)|erfinv|\w*ctc_loss)_?"
 
 
@@ -19,11 +20,12 @@ class Origin:
     rank, or an op's result."""
     order: int
     value: str
-    """`NaN`, `inf` or `-inf`."""
+    """`NaN`, `inf`, `-inf` or `RAISED`."""
     op: str | None = None
     site: Site | None = None
     name: str | None = None
     """Of the field, weight, buffer or attribute."""
+    columns: str = ""
     inputs: str = ""
     overflow: str = ""
     """How large the result would have been, where it passed the limit of a half precision."""
@@ -41,7 +43,7 @@ class Origin:
         """Whether it began with values that grew too large, as opposed to bad data or an op outside its domain."""
         if self.overflow or (self.earlier is not None and self.earlier.origin.may_be_overflow):
             return True
-        is_computed_inf = self.source in ("forward", "backward") and self.value != "NaN"
+        is_computed_inf = self.source in ("forward", "backward") and "inf" in self.value
         return is_computed_inf and not re.fullmatch(_INFINITE_AT_A_POINT, self.op or "")
 
 

@@ -20,6 +20,7 @@ from lightning_nanguard.diagnosis.trace.sites import Sites
 from lightning_nanguard.diagnosis.trace.values import Contents
 from lightning_nanguard.runtime import batches, containers, internals, state
 from lightning_nanguard.runtime.containers import tensors_in
+from lightning_nanguard.runtime.data import samples
 
 _HOPS_WITH_ROWS = 12
 _FP16_LIMIT = torch.finfo(torch.float16).max
@@ -31,7 +32,7 @@ _FROM_OUTSIDE: tuple[Source, str | None] = ("constant", None)
 class Tracer(ReplayMode):
     """Keeps a `Taint` for each storage's NaNs and one for its Infs, so that views and in-place ops need no care.
 
-    It keeps no dense tensor alive.
+    It keeps no dense tensor alive but those of the batch.
     """
 
     def __init__(self, model: nn.Module, *args: Any) -> None:
@@ -45,6 +46,7 @@ class Tracer(ReplayMode):
         self._kernels = Kernels(self._sites, self._nodes)
         self._as_numbers: dict[str, Taint] = {}
         self._length: int | None = None
+        self._fields: dict[str, Tensor] = {}
         self._order = 0
         self.sent: Taint | None = None
         """The first non-finite value that this rank handed to a collective."""
@@ -56,11 +58,11 @@ class Tracer(ReplayMode):
 
     def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
         super().prepare(module_contents, batch)
-        self._length = batches.length(batch)
+        self._length, self._fields = batches.length(batch), containers.named_tensors(batch)
         sources: list[tuple[Source, dict[str, Any]]] = [
             ("attribute", module_contents.tensors),
             ("state", dict(self._model.named_parameters()) | state.named_buffers(self._model)),
-            ("input", containers.named_tensors(batch)),
+            ("input", self._fields),
         ]
         for source, named in sources:
             for name, tensor in named.items():
@@ -97,15 +99,16 @@ class Tracer(ReplayMode):
         source, name = self._known.get(_key(tensor), _FROM_OUTSIDE)
         if name is None and self.communicates and self._sites.here().line is None:
             source = "remote"  # The backend copies a collective's result out of a tensor of its own.
-        return self._with_rows(Taint(Origin(source, self._order, found.word(nan), name=name), nan), tensor)
+        columns = samples.columns(self._fields[name], most_dims=3) if source == "input" and name else ""
+        origin = Origin(source, self._order, found.word(nan), name=name, columns=columns)
+        return self._with_rows(Taint(origin, nan), tensor)
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
         name = op_name(op)
         self._order += 1
-        # With gradients enabled, an op within backward is a checkpoint's recomputed forward.
-        node = None if torch.is_grad_enabled() else internals.running_node()
-        if node is None:
-            self._nodes.note(name)
+        node = self._nodes.running()
+        if node is None or torch.is_grad_enabled():
+            self._nodes.note(name, node)
         self.drew_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
         if is_collective(op):
             return self._communicate(op, args, kwargs)

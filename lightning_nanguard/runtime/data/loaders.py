@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from lightning_nanguard.core.samples import BadSample
+from lightning_nanguard.core import wording
+from lightning_nanguard.core.samples import BadSample, SampleId
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.data.fetcher import Fetcher, Keys
 from lightning_nanguard.runtime.data.worker import Worker, WorkerError
@@ -29,7 +30,8 @@ _MAX_TRACKED = 10**8
 class Loader:
     """What is known about a `DataLoader`, and the way to its samples."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], sample_id: SampleId | None = None) -> None:
+        self._sample_id = sample_id
         self.dataset: Any = loader.dataset
         self.collate_fn, self.batch_size = loader.collate_fn, loader.batch_size
         self.collates = loader.batch_sampler is not None
@@ -145,6 +147,12 @@ class Loader:
     def describe(self, index: int) -> tuple[str | None, int | None]:
         """A sample's `origin` and `dataset_size`."""
         return samples.origin(self.dataset, index), len(self.dataset) if isinstance(self.dataset, Sized) else None
+
+    def name(self, index: int | None) -> samples.Ids:
+        """What `sample_id` calls a sample."""
+        if self._sample_id is None or index is None:
+            return {}
+        return {"name": wording.printable(str(self._sample_id(*samples.resolve(self.dataset, index)[:2])))}
 
     def recognize(self, key: Any, known: Mapping[Hashable, BadSample]) -> BadSample | None:
         """What is known about a key, if it still leads to the same sample. A resumed run may have other data."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
@@ -90,6 +91,21 @@ def _is_nonfinite(leaf: Any) -> bool:
         return leaf.dtype.kind in "fc" and not np.isfinite(leaf).all()
     numbers = leaf if isinstance(leaf, list | tuple) else [leaf]
     return any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
+
+
+def columns(value: Any, most_dims: int) -> str:
+    """Which of a table's or a series' columns are not finite, as words to follow its name. An image has none."""
+    if not isinstance(value, Tensor | np.ndarray) or not most_dims - 1 <= value.ndim <= most_dims:
+        return ""
+    if isinstance(value, Tensor) and not tensors.is_plain(value):
+        return ""
+    is_bad = (
+        ~torch.as_tensor(value).isfinite().flatten(0, -2).all(0)
+        if value.ndim > 1
+        else ~torch.as_tensor(value).isfinite()
+    )
+    bad = is_bad.nonzero().flatten().tolist()
+    return f" in column{'s' * (len(bad) > 1)} {wording.listing(bad)}" if 0 < len(bad) < len(is_bad) else ""
 
 
 def checksum(value: Any) -> int:

@@ -47,7 +47,7 @@ def test_the_line_in_the_dataset(kind, op):
 def test_a_value_that_is_stored_so():
     guard = train(shuffled(Table(64, {9: "input"})))
     assert guard.incidents[0].cause.line is None
-    assert "`sample['x']` is not finite as stored" in report(guard)
+    assert "`sample['x']` is not finite in column 1 as stored" in report(guard)
 
 
 def normalized(batch):
