@@ -13,8 +13,11 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from lightning_nanguard.demo.model import CharModel, text_batches
+from lightning_nanguard.recovery.snapshot import Snapshot
+from lightning_nanguard.runtime.step_state import StepState
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -77,6 +80,20 @@ def make_trainer(device, *callbacks, **options):
     )
 
 
+def as_dataset(batches):
+    """The batches' samples, and how many make a batch."""
+    if isinstance(first := batches[0], dict):
+        rows = range(len(next(iter(first.values()))))
+        return [{key: field[row] for key, field in batch.items()} for batch in batches for row in rows], len(rows)
+    if isinstance(first, torch.Tensor):
+        return torch.cat(batches), len(batches[0])
+    return TensorDataset(*map(torch.cat, zip(*batches, strict=True))), len(batches[0][0])
+
+
+def new_snapshot(loop):
+    return Snapshot(loop, StepState(loop.state, loop.logged, loop.console).attributes)
+
+
 class TinyMlp(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -92,11 +109,14 @@ class TinyMlp(pl.LightningModule):
 
 
 class Gpt2(pl.LightningModule):
-    def __init__(self):
+    def __init__(self, fused=False, compiled=False):
         import transformers
 
         super().__init__()
         self.gpt = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+        self.fused = fused
+        if compiled:
+            self.gpt.compile()
 
     def training_step(self, tokens, batch_idx):
         loss = self.gpt(input_ids=tokens, labels=tokens).loss
@@ -104,7 +124,7 @@ class Gpt2(pl.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=self.fused)
 
 
 def tiny_mlp():
@@ -119,6 +139,6 @@ def transformer(**options):
     return model, list(text_batches(100, seed=0, context=64, **options))
 
 
-def gpt2(rows=8, tokens=128):
+def gpt2(rows=8, tokens=128, **options):
     torch.manual_seed(0)
-    return Gpt2(), [torch.randint(50257, (rows, tokens)) for _ in range(10)]
+    return Gpt2(**options), [torch.randint(50257, (rows, tokens)) for _ in range(10)]

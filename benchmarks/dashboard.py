@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning_nanguard.core.health_tracker import HealthTracker
 from playwright.sync_api import sync_playwright
 
 from benchmarks import common
@@ -40,24 +39,27 @@ def write_run(steps, modules):
     names = [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
     loggers = LightningLoggers(trainer, Console(speaks=True))
     scalars = Scalars(loggers, history := RunHistory(), scale=True, gradients=True)
-    timeline, layers = Timeline(Records(loggers, "a", [], 0), history), LayerValuesWriter(Records(loggers, "b", [], 0))
-    tracker = HealthTracker(history.health)
+    timeline, layers = (
+        Timeline(Records(loggers, "a", [], 0), history, {}),
+        LayerValuesWriter(Records(loggers, "b", [], 0)),
+    )
     timeline.set_parameters(names)
     scalars.set_parameters(names)
     levels, weighed = rng.lognormal(-4, 1.5, len(names)), 0
     for step in range(steps):
         loss = 2 + 9 / (step + 1) ** 0.3 + rng.random() / 5
-        reading = Reading(Verdict.HEALTHY, loss, 65536.0, 1.0, (levels * rng.random(len(names))).tolist())
+        reading, verdict = Reading(loss, 65536.0, 1.0, (levels * rng.random(len(names))).tolist()), Verdict.HEALTHY
         if step >= weighed:
-            reading.weight_squares, weighed = (levels * (9 + rng.random(len(names)))).tolist(), step + 250
+            reading = reading._replace(weight_squares=(levels * (9 + rng.random(len(names)))).tolist())
+            weighed = step + 250
         if faulty := rng.random() < 0.01:
-            reading.verdict = Verdict.FAULT
-            reading.gradients, weighed = dict.fromkeys(names[: rng.integers(len(names))], 1.0), 0
-        history.count(reading.verdict, skipped=faulty)
-        tracker.add(step, reading.verdict, faulty, loss)
+            reading = reading._replace(gradients=dict.fromkeys(names[: rng.integers(len(names))], 1.0))
+            verdict, weighed = Verdict.FAULT, 0
+        history.count(verdict, skipped=faulty)
+        history.health.note_step(step, verdict)
         if faulty or step % 50 == 49:
-            scalars.write(step, reading, lr_factor=1)
-        timeline.add(step, reading)
+            scalars.write(step, reading, verdict, lr_factor=1)
+        timeline.add(step, reading, verdict)
         if step % 200 == 0:
             values = rng.lognormal(0, 3, (len(modules), 2, 4))
             layers.write(LayerValues(step, modules, [torch.float16] * len(modules), values))

@@ -1,6 +1,7 @@
 """The gradient scan and a snapshot's copy, against the least that they could cost."""
 
 import statistics
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from benchmarks import common
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
-from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot, size_in_bytes
+from lightning_nanguard.recovery.snapshot import FrozenWeights, size_in_bytes
 
 
 def ratio(function, baseline):
@@ -23,6 +24,13 @@ def scanner(trainer, weights):
     loop = LightningLoop(trainer)
     gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), loop.ranks, loop.console)
     return lambda: gradients.is_current() and to_host([gradients.scan()])
+
+
+def device_path(trainer, count):
+    """The host's time for a step's read as on a GPU. It includes the CPU's own loop over the tiny tensors."""
+    weights = [nn.Parameter(torch.zeros(2, device=trainer.strategy.root_device)) for _ in range(count)]
+    with mock.patch("lightning_nanguard.measure.scan._is_plain", return_value=False):
+        return common.fastest(scanner(trainer, weights), 50)
 
 
 def main():
@@ -40,11 +48,12 @@ def main():
         small = [nn.Parameter(torch.zeros((16, 16) if n % 2 else (256,), device=device)) for n in range(count)]
         each = common.fastest(scanner(trainer, small), 20) / count
         rows.append([f"gradient scan, {count:,} tensors of 256 values", f"{each * 1e6:.2f} µs a tensor"])
+    rows.append(["host time of the device path, 1,000 tensors", f"{device_path(trainer, 1000) * 1e3:.2f} ms"])
 
-    state = LightningLoop(trainer).state
+    state = (loop := LightningLoop(trainer)).state
     source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)
-    target, snapshot = torch.zeros(len(source), pin_memory=device == "cuda"), Snapshot()
-    copying = ratio(lambda: snapshot.take(state, FrozenWeights()), lambda: target.copy_(source))
+    target, snapshot = torch.zeros(len(source), pin_memory=device == "cuda"), common.new_snapshot(loop)
+    copying = ratio(lambda: snapshot.take(FrozenWeights()), lambda: target.copy_(source))
     rows.append([f"a snapshot's copy, {len(source) * 4 / 1e9:.1f} GB", f"{copying:.2f} x one flat copy"])
     common.table(["work", "measured"], rows)
 

@@ -13,6 +13,7 @@ from functools import partial
 
 import lightning.pytorch as pl
 import torch
+from torch.utils.data import BatchSampler, DataLoader
 
 from benchmarks import common, peers
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
@@ -20,7 +21,7 @@ from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patching import Patch
 from lightning_nanguard.measure.state_check import StateCheck
-from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot
+from lightning_nanguard.recovery.snapshot import FrozenWeights
 
 HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
@@ -66,9 +67,9 @@ def clocked(kind):
 
         def on_train_end(self, trainer, module):
             """Time a snapshot as a long run takes them: a check of the state, then a copy into reused storage."""
-            loop, snapshot = LightningLoop(trainer), Snapshot()
-            check = StateCheck(loop.state, loop.ranks, loop.console)
-            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(loop.state, FrozenWeights())), 2)
+            loop = LightningLoop(trainer)
+            check, snapshot = StateCheck(loop.state, loop.ranks, loop.console), common.new_snapshot(loop)
+            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(FrozenWeights())), 2)
 
     return Clocked()
 
@@ -104,17 +105,19 @@ VARIANTS = {
 class Run(threading.Thread):
     """A fit that waits for its turn before every `turn` batches. Only one runs at a time."""
 
-    def __init__(self, name, workload, turn, turns, args, precision):
+    def __init__(self, name, workload, turn, turns, args, options):
         super().__init__(name=name, daemon=True)
-        self.model, self.batches = workload()
+        self.model, batches = workload()
+        self.dataset, self.batch_size = common.as_dataset(batches)
         self.callbacks = VARIANTS[name]()
-        self.trainer = common.make_trainer(args.device, *self.callbacks, precision=precision)
+        self.trainer = common.make_trainer(args.device, *self.callbacks, **options)
         self.turn, self.turns, self.threads = turn, turns, args.threads
         self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
         self.times, self.in_hooks = [], []
 
     def data(self):
-        batches = itertools.cycle(self.batches)
+        """The loader's batch sampler."""
+        batches = itertools.cycle(list(BatchSampler(range(len(self.dataset)), self.batch_size, drop_last=True)))
         for _ in range(self.turns + 1):
             self.done.release()
             self.go.acquire()
@@ -130,7 +133,8 @@ class Run(threading.Thread):
     def run(self):
         torch.set_num_threads(self.threads)
         try:
-            self.trainer.fit(self.model, Sized(self.data(), self.turn * (self.turns + 1) + 1))
+            sampler = Sized(self.data(), self.turn * (self.turns + 1) + 1)
+            self.trainer.fit(self.model, DataLoader(self.dataset, batch_sampler=sampler))
         finally:
             self.done.release()
 
@@ -159,8 +163,8 @@ def ratio(times, baseline, turn):
     return sum(times) / sum(baseline)
 
 
-def measure(workload, names, turn, turns, args, precision="32-true"):
-    runs = {name: Run(name, workload, turn, turns, args, precision) for name in names}
+def measure(workload, names, turn, turns, args, options=None):
+    runs = {name: Run(name, workload, turn, turns, args, options or {}) for name in names}
     order = list(runs.values())
     for run in order:
         run.start()
@@ -192,11 +196,23 @@ def plans_for(args):
             "GPT-2": ("gpt2", common.gpt2, [*few, "clocked"], 1, 4, args),
         }
     whole, gpt2 = [name for name in VARIANTS if name not in CLOCKED], partial(common.gpt2, tokens=1024)
+    few, bf16 = [*few, "guard"], {"precision": "bf16-mixed"}
     return {
         "tiny MLP": ("mlp", common.tiny_mlp, whole, 100, 10, args),
         "3M transformer": ("transformer", common.transformer, whole, 100, 5, args),
-        "GPT-2, 16-mixed": ("gpt2", gpt2, [*few, "guard"], 100, 3, args, "16-mixed"),
-        "GPT-2, bf16-mixed": ("gpt2", gpt2, [*few, "guard"], 100, 3, args, "bf16-mixed"),
+        "GPT-2, 16-mixed": ("gpt2", gpt2, few, 100, 3, args, {"precision": "16-mixed"}),
+        "GPT-2, bf16-mixed": ("gpt2", gpt2, few, 100, 3, args, bf16),
+        "fused AdamW": ("gpt2", partial(gpt2, fused=True), few, 100, 3, args, bf16),
+        "fused, compiled": ("gpt2", partial(gpt2, fused=True, compiled=True), few, 100, 3, args, bf16),
+        "fused, 4 micro-batches": (
+            "gpt2",
+            partial(gpt2, fused=True),
+            few,
+            400,
+            2,
+            args,
+            bf16 | {"accumulate_grad_batches": 4},
+        ),
     }
 
 

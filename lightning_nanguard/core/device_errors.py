@@ -3,7 +3,10 @@
 import re
 
 _ASSERT = re.compile(r"device-side assert")
-_OTHERS = re.compile(r"illegal (memory access|instruction)|misaligned address|unspecified launch failure")
+_OTHERS = re.compile(
+    r"illegal (memory access|instruction)|misaligned address|unspecified launch failure|launch timed out"
+    r"|uncorrectable (ECC|NVLink) error|(CUDA|HIP) error: (unknown error|hardware stack error|invalid program counter)"
+)
 
 
 def is_assert(error: BaseException | None) -> bool:

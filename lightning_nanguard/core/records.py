@@ -40,7 +40,7 @@ class Cause:
     Attributes:
         phase: `input`, `state`, `forward`, `backward`, `optimizer`, `divergence`, `outlier` or `unknown`. More may
             be added.
-        module: As in `named_modules()`; `""` is the LightningModule.
+        module: As in `named_modules()`; `""` is the model itself.
         op: The ATen op or autograd Function. For `backward`, the forward call whose derivative was not finite. For
             `input`, the op of the dataset or the collate function that made the value.
         file: The innermost frame outside torch, Lightning and this package.

@@ -24,7 +24,7 @@ def listing(items: Iterable[object], limit: int = 3) -> str:
 
 
 def module_name(name: str | None) -> str:
-    return f"module `{name}`" if name else "the LightningModule"
+    return f"module `{name}`" if name else "the model"
 
 
 def error_summary(error: BaseException) -> str:

@@ -56,6 +56,10 @@ class Scan:
         self._packs: list[_Pack] = []
         self._singles: list[int] = []
         self._on_host = may_pack and all(map(_is_plain, like))
+        kinds = {(tensor.device, tensor.dtype, may_pack and tensors.is_plain(tensor)) for tensor in like}
+        self._are_alike = any(
+            kinds == {(device, dtype, True)} for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        )
         if self._on_host:
             self._plan(like)
 
@@ -82,12 +86,22 @@ class Scan:
             self._packs.append(_Pack(indices, views, np.cumsum([0, *sizes[:-1]]), flat.numpy()))
 
     def __call__(self, items: Sequence[Tensor | None]) -> Squares:
-        if self._on_host:
+        if self._on_host or self._are_alike:
             try:
-                return self._scan_on_host(items)
+                return self._scan_on_host(items) if self._on_host else self._scan_at_once(items)
             except (RuntimeError, TypeError, ValueError):  # A tensor is sparse, or has changed its shape.
-                self._on_host = False
+                self._on_host = self._are_alike = False
         return tensors.squared_norms(items, self._device)
+
+    @torch.no_grad()
+    def _scan_at_once(self, items: Sequence[Tensor | None]) -> Tensor:
+        """It spares the host from asking each tensor what kind it is."""
+        present = [item for item in items if item is not None]
+        norms = list(internals.norms(present, torch.float32)) if present else []
+        if len(present) < len(items):
+            zero, found = torch.zeros((), dtype=torch.float32, device=self._device), iter(norms)
+            norms = [zero if item is None else next(found) for item in items]
+        return torch.stack(norms).square_()
 
     def _scan_on_host(self, items: Sequence[Tensor | None]) -> list[float]:
         squares = [0.0] * self._count

@@ -106,9 +106,12 @@ class _Module:
         self._parts: dict[str, list[_Part]] = {}
         self._buffers: list[tuple[int, int]] = []
         self._extra_state: Any = None
+        self._size, self._keys = 0, set[str]()
 
     def data(self) -> dict[str, Any]:
-        return {key: self.table[key] for key in self.table.keys() - self._ignored if _is_data(self.table[key])}
+        if len(table := self.table) != self._size:
+            self._size, self._keys = len(table), table.keys() - self._ignored
+        return {key: table[key] for key in self._keys if key in table and _is_data(table[key])}
 
     def _buffer_marks(self) -> list[tuple[int, int]]:
         buffers = internals.buffer_table(self.module).values()

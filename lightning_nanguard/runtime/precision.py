@@ -1,7 +1,8 @@
 """Running a module in fp32 inside an autocast region."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,9 +25,15 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
+def without_fp8() -> AbstractContextManager[Any]:
+    """Transformer Engine has an autocast of its own."""
+    engine = sys.modules.get("transformer_engine.pytorch")
+    return engine.fp8_autocast(enabled=False) if engine else nullcontext()
+
+
 def call_in_float32(device_type: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `forward` outside autocast, on inputs cast to fp32."""
-    with torch.autocast(device_type, enabled=False):
+    with torch.autocast(device_type, enabled=False), without_fp8():
         return forward(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
 
 

@@ -58,8 +58,7 @@ class Signals:
     def release(self) -> None:
         """Run the handlers of the signals that came while they were held."""
         self._is_holding = False
-        while self._waiting:
-            number, handler = next(iter(self._waiting.items()))
+        for number, handler in self._waiting.copy().items():  # Another signal may come at any moment.
             self._receive(handler, number, inspect.currentframe())
 
     @contextmanager

@@ -27,6 +27,7 @@ def from_bytes(data, **overrides):
 
 def test_the_default_file_the_keywords_and_the_model_agree():
     keywords = {name: parameter.default for name, parameter in inspect.signature(NanGuardCallback).parameters.items()}
+    assert keywords.pop("sample_id") is None
     assert read_yaml(ROOT / "configs/default.yaml") == keywords == Config().model_dump()
 
 

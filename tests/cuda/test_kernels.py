@@ -127,3 +127,9 @@ def test_a_triton_kernel_is_blamed(device, shift, phase):
     model.gate = Fused()
     cause = guarded(model, make_batches(2, {1: "forward"}), **device.options()).incidents[0].cause
     assert (cause.phase, cause.op, cause.module, cause.rows) == (phase, "Root", "gate", (BAD_ROW,))
+
+
+def test_each_micro_batch_keeps_its_loss_under_cuda_graphs(device):
+    made, guard = make_batches(12, {8: "forward"}), NanGuardCallback()
+    fit(compiled("reduce-overhead"), made, guard, accumulate_grad_batches=2, **device.options())
+    assert [each.total_batch_idx for each in guard.incidents] == [8]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 
 from lightning_nanguard import NanGuardCallback
 from lightning_nanguard.core.console import UnguardedWarning
+from lightning_nanguard.integration import loop
 from lightning_nanguard.integration.loop import LightningState
+from lightning_nanguard.runtime.ranks import Ranks
 from tests.helpers import (
     ROOT,
     Model,
@@ -29,8 +32,6 @@ from tests.helpers import (
     without,
 )
 from tests.integration.rank_setup import Syncing
-
-pytestmark = pytest.mark.cuda
 
 STRATEGIES = {
     "ddp": DDPStrategy,
@@ -51,18 +52,36 @@ def trip_an_assert(batches="15"):
     return model
 
 
-def train_on_one_rank(strategy):
+class AsIfSeveral(int):
+    """A world size of 1 with which the guard makes its collectives all the same."""
+
+    def __eq__(self, other):
+        return False
+
+    def __gt__(self, other):
+        return True
+
+    __hash__ = int.__hash__
+
+
+def train_on_one_rank(strategy, accelerator="cuda"):
+    def ranks(model, device, rank, size, nodes):
+        return Ranks(model, device, rank, AsIfSeveral(size), nodes)
+
     def run(made, *callbacks):
         def keep(trainer, module):
             weights.extend(each.detach().clone() for each in LightningState(trainer).weights().values())
 
         weights = []
-        options = {"accelerator": "cuda", "strategy": STRATEGIES[strategy](), "use_distributed_sampler": False}
+        options = {"accelerator": accelerator, "strategy": STRATEGIES[strategy](), "use_distributed_sampler": False}
         fit(Syncing(adam, batch_norm=True), made, *callbacks, LambdaCallback(on_train_end=keep), **options)
         return [getattr(each, "_local_tensor", each) for each in weights]
 
+    loop.Ranks = ranks
     made, guard = make_batches(9, {3: "backward"}), NanGuardCallback()
-    assert_identical(run(made, guard), run(without(made, [3])))
+    with mock.patch.object(Ranks, "sum_", autospec=True, side_effect=Ranks.sum_) as sums:
+        assert_identical(run(made, guard), run(without(made, [3])))
+    assert sums.call_count >= len(made)
     assert (guard.incidents[0].cause.op, guard.incidents[0].cause.line) == ("sqrt", line_of("backward culprit"))
 
     made, guard = make_batches(9), NanGuardCallback(snapshot_every_n_steps=2)
@@ -77,6 +96,7 @@ def in_a_process(function, *arguments):
     return subprocess.run(command, env=os.environ | more, capture_output=True, text=True)
 
 
+@pytest.mark.cuda
 def test_the_users_own_assert_is_explained_and_the_newest_snapshot_saved():
     result = in_a_process(trip_an_assert)
     assert result.returncode != 0
@@ -89,6 +109,12 @@ def test_the_users_own_assert_is_explained_and_the_newest_snapshot_saved():
     assert is_finite(resumed.lightning_module.state_dict())
 
 
+def test_one_rank_of_gloo():
+    result = in_a_process(train_on_one_rank, "ddp", "cpu")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_one_rank_of_nccl(strategy):
     result = in_a_process(train_on_one_rank, strategy)

@@ -286,7 +286,7 @@ def test_a_healthy_compiled_run_is_compiled_as_it_is_without_the_guard(kind):
         fit(torch.compile(kind(optimizer=adam, batch_norm=True), backend=counter), make_batches(8), *callbacks)
         return counter.frame_count, counter.op_count
 
-    with pytest.warns(UserWarning, match="cannot see into the LightningModule, which is compiled"):
+    with pytest.warns(UserWarning, match="cannot see into the model, which is compiled"):
         assert (
             compilations(NanGuardCallback(snapshot_every_n_steps=2), ActivationMonitor(every_n_steps=2))
             == compilations()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -120,7 +121,8 @@ class Replayer:
         change = change or Variation()
         self.last_was_altered = change.batch is not None or (change.dtype, change.seed) != (None, None)
         self.last_was_altered |= bool(change.fp32_modules)
-        with self.rewound(micro_batch, [change.update] if change.update else ()) as contents, ExitStack() as stack:
+        others = [change.update, SimpleNamespace(held=self.runner.state.optimizer_modules())] if change.update else []
+        with self.rewound(micro_batch, others) as contents, ExitStack() as stack:
             if contents.iterator:
                 raise Unrepeatable(f"the step was not replayed, since that would take items from `{contents.iterator}`")
             batch = containers.map_tensors(
@@ -135,8 +137,8 @@ class Replayer:
                 contents.expect_writes_of(mode.module_contents)
             mode.prepare(contents, batch)
             passes, output = _BackwardPasses(self, mode, change), None
-            others = micro_batch.arguments
-            arguments = (_Batches(batch, others),) if micro_batch.iterated else (batch, *others)
+            more = micro_batch.arguments
+            arguments = (_Batches(batch, more),) if micro_batch.iterated else (batch, *more)
             try:
                 with suppress(_Finished), nullcontext() if change.compiled else mode:
                     with self.runner.forward_context(), self._other_precision(change.dtype):
@@ -171,7 +173,7 @@ class Replayer:
         if dtype is None:
             yield
             return
-        with precision.default_dtype(torch.float32):
+        with precision.default_dtype(torch.float32), precision.without_fp8():
             autocasts = dtype is not torch.float32
             with torch.autocast(self.device.type, dtype if autocasts else None, enabled=autocasts, cache_enabled=False):
                 yield
@@ -215,7 +217,8 @@ class _BackwardPasses:
             with torch.autocast(self._runner.state.device.type, enabled=False):
                 self.backward(loss)
         self.check_buffers()
-        if self._update is not None:  # The replay has cut the optimizer's own `step` off.
+        if self._update is not None:  # The sandbox has cut its own `step` off, and will put its hooks back.
+            vars(self._update).update({name: {} for name in vars(self._update) if name.endswith("_hooks")})
             source.as_outermost(type(self._update).step, self._update, lambda: loss)
         self._check("weight", {name: self._weights[name] for name in self._writes})
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -25,6 +25,7 @@ _SECONDS_TO_KEEP_A_WORKER = 2
 _SECONDS_TO_WAIT = 60
 _GOOD_BATCHES_KEPT = 8
 _MAX_TRACKED = 10**8
+_MARKED_AT_ONCE = 10_000
 
 
 class Loader:
@@ -45,6 +46,7 @@ class Loader:
         """How many batches the sampler may be ahead by."""
         self._takes_lists = self._pads = False
         self._has_passed: dict[str, Any] = {}
+        self._to_mark: defaultdict[str, list[int]] = defaultdict(list)
         self._fetcher: Fetcher | None = None
         self._worker: Worker | None = None
         self._has_failed, self._used_at = False, -math.inf
@@ -123,16 +125,22 @@ class Loader:
 
     def mark_good(self, keys: Keys, stage: str) -> None:
         self.good.append(keys)
+        if keys and type(keys[0]) is int:
+            self._to_mark[stage] += keys
+            if len(self._to_mark[stage]) > _MARKED_AT_ONCE:
+                self._passed(stage)
+
+    def _passed(self, stage: str) -> Any:
         if stage not in self._has_passed:
             size = len(self.dataset) if isinstance(self.dataset, Sized) else 0
             self._has_passed[stage] = np.zeros(size if size <= _MAX_TRACKED else 0, dtype=bool)
-        if keys and type(keys[0]) is int:
-            with suppress(IndexError, ValueError):
-                self._has_passed[stage][keys] = True
+        with suppress(IndexError, ValueError):
+            self._has_passed[stage][self._to_mark.pop(stage, [])] = True
+        return self._has_passed[stage]
 
     def has_passed(self, key: Any, stage: str) -> bool:
         """Whether a sample is known to have been in a healthy step."""
-        passed = self._has_passed.get(stage, ())
+        passed = self._passed(stage)
         return type(key) is int and 0 <= key < len(passed) and bool(passed[key])
 
     def spares(self, keys: Keys, known: Mapping[Hashable, BadSample]) -> Iterator[Any]:
