@@ -1,7 +1,6 @@
 """The gradient scan and a snapshot's copy, against the least that they could cost."""
 
 import statistics
-from unittest import mock
 
 import torch
 from torch import nn
@@ -26,13 +25,6 @@ def scanner(trainer, weights):
     return lambda: gradients.is_current() and to_host([gradients.scan()])
 
 
-def device_path(trainer, count):
-    """The host's time for a step's read as on a GPU. It includes the CPU's own loop over the tiny tensors."""
-    weights = [nn.Parameter(torch.zeros(2, device=trainer.strategy.root_device)) for _ in range(count)]
-    with mock.patch("lightning_nanguard.measure.scan._is_plain", return_value=False):
-        return common.fastest(scanner(trainer, weights), 50)
-
-
 def main():
     device = common.start(__doc__).device
     model, batches = common.gpt2(rows=1, tokens=8)
@@ -44,11 +36,10 @@ def main():
 
     flat = torch.randn(sum(weight.numel() for weight in weights), device=device)
     rows = [["gradient scan, 124M values", f"{ratio(scanner(trainer, weights), flat.sum):.2f} x one `sum()`"]]
-    for count in (2400, 24_000):
+    for count in (1000, 24_000):
         small = [nn.Parameter(torch.zeros((16, 16) if n % 2 else (256,), device=device)) for n in range(count)]
         each = common.fastest(scanner(trainer, small), 20) / count
         rows.append([f"gradient scan, {count:,} tensors of 256 values", f"{each * 1e6:.2f} µs a tensor"])
-    rows.append(["host time of the device path, 1,000 tensors", f"{device_path(trainer, 1000) * 1e3:.2f} ms"])
 
     state = (loop := LightningLoop(trainer)).state
     source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)

@@ -45,3 +45,12 @@ def test_a_missing_covariate():
     assert "time_feat']` holds NaN" in guard.incidents[0].cause.evidence
     assert 0 < guard.stats.skipped_steps < 10
     assert all(np.isfinite(forecast.mean).all() for forecast in predictor.predict(dataset(sales(), future_length=7)))
+
+
+def test_a_scan_without_an_edit(monkeypatch, caplog):
+    frame = sales()
+    frame.loc[150, "price"] = math.nan
+    monkeypatch.setenv("NANGUARD", "scan")
+    with pytest.raises(SystemExit, match="1"):
+        train(frame)
+    assert "time_feat']` holds NaN in column" in caplog.text

@@ -6,7 +6,7 @@ from neuralforecast.losses.pytorch import DistributionLoss
 from neuralforecast.models import NHITS
 
 from ecosystem.common import QUIET, assert_healthy, assert_same_weights, sales, show
-from lightning_nanguard import NanGuardCallback, TrainingHaltedError
+from lightning_nanguard import NanGuardCallback
 
 STEPS = 30
 
@@ -41,10 +41,20 @@ def test_an_outlier():
     assert forecaster.predict()["NHITS"].notna().all()
 
 
-def test_a_learning_rate_that_no_cut_can_save():
+def test_a_learning_rate_that_is_too_high():
     with pytest.raises(ValueError, match="Expected parameter df"):
         train(sales(), loss=DistributionLoss("StudentT"), learning_rate=100.0)
-    with pytest.raises(TrainingHaltedError, match="an update wrecked the weights") as halt:
-        train(sales(), NanGuardCallback(), loss=DistributionLoss("StudentT"), learning_rate=100.0)
-    print(halt.value)
-    assert Path(halt.value.checkpoint_path).exists()
+    forecaster, (guard, *_) = train(sales(), NanGuardCallback(), loss=DistributionLoss("StudentT"), learning_rate=100.0)
+    show(guard)
+    assert (guard.incidents[0].cause.phase, guard.stats.rollbacks > 0) == ("divergence", True)
+    assert forecaster.predict()["NHITS"].notna().all()
+
+
+def test_a_scan_without_an_edit(monkeypatch, caplog):
+    frame = sales()
+    frame.loc[150, "y"] = 1e20
+    monkeypatch.setenv("NANGUARD", "scan")
+    with pytest.raises(SystemExit, match="1"):
+        train(frame, loss=DistributionLoss("StudentT"), windows_batch_size=512)
+    assert "`pow` in module `loss`" in caplog.text
+    assert not list(Path().rglob("*.ckpt"))

@@ -41,5 +41,5 @@ def test_a_learning_rate_that_is_too_high():
     model, _, validation = train(sales(), guard := NanGuardCallback(), learning_rate=1e4)
     show(guard)
     assert guard.incidents[0].action == "rollback"
-    assert "an update wrecked the weights" in guard.incidents[0].cause.evidence
+    assert guard.incidents[0].cause.phase == "divergence"
     assert model.predict(validation, trainer_kwargs=dict(QUIET)).isfinite().all()

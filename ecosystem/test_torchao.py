@@ -56,6 +56,6 @@ def test_a_learning_rate_that_jumps():
     model, path = train(guard := NanGuardCallback(), rates=rates)
     show(guard)
     assert guard.stats.rollbacks == 1
-    assert str(guard.incidents[0]).startswith("NanGuard: an update wrecked the weights, and then `exp`")
+    assert (guard.incidents[0].cause.phase, "`exp`" in guard.incidents[0].cause.evidence) == ("divergence", True)
     assert_same_weights(load(path), model)
     assert model.net(torch.randn(100, 64)).abs().max() < 5

@@ -25,7 +25,7 @@ class WeightNorms:
 
     def __init__(self, weights: list[Tensor], ranks: Ranks, console: Console) -> None:
         self._weights, self._ranks, self._console = weights, ranks, console
-        self._scan = Scan(weights, ranks.device, may_pack=not ranks.sharded)
+        self._scan = Scan(weights, ranks.device, is_whole=not ranks.sharded)
         self._scans: deque[tuple[int, list[float]]] = deque(maxlen=2)
         self.due_at = 0
         if ranks.sharded:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import bad_samples
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Incident
@@ -15,8 +14,6 @@ from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.runtime.loop import Loop
 
 _SHOWN = 3
-_LEAST_LOST = 3
-_NOTABLE_SHARE = 0.01
 _SECONDS_BETWEEN_WRITES = 10
 
 
@@ -64,19 +61,3 @@ def describe_totals(history: RunHistory) -> str:
         return ""
     share = replaced / max(history.samples, replaced)
     return f" Good samples stood in for {replaced:,} of the {history.samples:,} that were drawn ({share:.1%})."
-
-
-def suggest_replacing(history: RunHistory) -> str:
-    """A sentence for a run that has lost many steps to few samples, or else nothing."""
-    skips = (incident for incident in history.incidents if incident.stage == "train" and incident.action != "warn")
-    bad = [sample for sample in history.bad_samples if sample.stage == "train" and sample.is_fatal]
-    times = sum(sample.count for sample in bad)  # An incident's other faults may have been harmless.
-    lost = min(sum(incident._blame.faults for incident in skips), history.skipped_steps, times)
-    are_many = lost >= _LEAST_LOST and lost > _NOTABLE_SHARE * history.steps
-    are_few = times * history.steps <= lost * history.samples / 2
-    if not (are_many and are_few) or not any(sample.is_replaceable for sample in bad):
-        return ""
-    return (
-        f" {wording.count(len(bad), 'bad sample')} cost {lost:,} whole steps; they are listed in {bad_samples.FILE}."
-        ' `on_bad_samples="auto"` would keep the rest of each batch.'
-    )

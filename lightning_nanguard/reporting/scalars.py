@@ -4,12 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from lightning_nanguard.core import tags
-from lightning_nanguard.core.history import RECENT_STEPS, RunHistory
+from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.trouble import Reading, Verdict
-from lightning_nanguard.reporting.rates import RecentRate
 from lightning_nanguard.runtime.loop import Loggers
 
 _MAX_BLOCKS = 32
@@ -42,8 +40,6 @@ class Scalars:
     def __init__(self, loggers: Loggers, history: RunHistory, scale: bool, gradients: bool) -> None:
         self._loggers, self._history = loggers, history
         self._scale, self._gradients = scale, gradients
-        self._skip_rate = RecentRate(RECENT_STEPS)
-        self._rated_steps = 0
 
     def set_parameters(self, names: Sequence[str]) -> None:
         blocks = group_into_blocks(names)
@@ -73,11 +69,8 @@ class Scalars:
 
     def _totals(self, lr_factor: float | None) -> dict[str, float]:
         history = self._history
-        if unrated := min(history.steps - self._rated_steps, len(history.recent_skips)):
-            self._skip_rate.update(torch.from_numpy(np.array(history.recent_skips[-unrated:])))
-            self._rated_steps = history.steps
         totals = {
-            "skip_rate": self._skip_rate.compute().item(),
+            "skip_rate": sum(history.recent_skips) / max(len(history.recent_skips), 1),
             "skipped_steps": history.skipped_steps,
             "overflows": history.overflows,
             "faults": history.faults,

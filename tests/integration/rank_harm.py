@@ -181,11 +181,11 @@ def a_parameter_that_the_step_writes_to_on_one_rank(rank):
 
 def a_lost_run_is_rolled_back(rank):
     def kick(optimizer):
-        return LambdaLR(optimizer, lambda step: 300 if step == 30 else 0.1 if step > 30 else 1)
+        return LambdaLR(optimizer, lambda step: 300 if step == 37 else 0.1 if step > 37 else 1)
 
-    made, guard = rank.batches(50), NanGuardCallback()
+    made, guard = rank.batches(57), NanGuardCallback()
     actual = rank.train(Syncing(adam, kick), made, guard)
-    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:25])[:-1])
+    assert_identical(actual[:-1], rank.train(Syncing(adam), made[:32])[:-1])
     rank.assert_all_agree((guard.stats, list(map(str, guard.incidents))))
 
 

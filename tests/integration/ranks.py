@@ -198,9 +198,9 @@ def one_small_all_reduce_a_step(rank):
         profiler = torch.profiler.profile()
 
         def switch(trainer, *args):
-            {52: profiler.start, 72: profiler.stop}.get(trainer.global_step, lambda: None)()
+            {66: profiler.start, 86: profiler.stop}.get(trainer.global_step, lambda: None)()
 
-        rank.train(Syncing(batch_norm=True), rank.batches(73), LambdaCallback(on_train_batch_start=switch), *callbacks)
+        rank.train(Syncing(batch_norm=True), rank.batches(87), LambdaCallback(on_train_batch_start=switch), *callbacks)
         events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes far longer than the fit.
         return Counter(event.name() for event in events if event.name().startswith("c10d::"))
 

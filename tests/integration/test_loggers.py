@@ -7,6 +7,7 @@ import pytest
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError
+from lightning_nanguard.core.records import without_private_data
 from tests.dashboard.runs import MARKUP, Named
 from tests.helpers import fit, make_batches
 
@@ -30,7 +31,7 @@ def reports_of_a_halted_run(logger):
     guard = NanGuardCallback(action="halt", patience=2)
     with pytest.raises(TrainingHaltedError):
         fit(Named(), make_batches(9, {1: "input", 3: "forward", 6: "forward", 7: "forward"}), guard, logger=logger)
-    reports = {Path(incident.path).name: str(incident) for incident in guard.incidents}
+    reports = {Path(incident.path).name: str(without_private_data(incident)) for incident in guard.incidents}
     assert [("Halted" in text, MARKUP in text) for text in reports.values()] == [(False, False), (True, True)]
     return reports
 

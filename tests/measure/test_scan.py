@@ -14,18 +14,18 @@ dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.fl
 contents = st.sampled_from([None, 1.0, 1.0, math.nan, math.inf, -math.inf])
 
 
-@pytest.mark.parametrize("may_pack", [True, False])
-@given(st.lists(st.tuples(shapes, dtypes, contents, st.booleans()), max_size=40))
-def test_both_ways_give_each_tensors_squared_norm(may_pack, specs):
+@pytest.mark.parametrize("is_whole", [True, False])
+@given(st.lists(st.tuples(shapes, dtypes, contents, st.booleans()), max_size=40), st.booleans())
+def test_both_ways_give_each_tensors_squared_norm(is_whole, specs, are_alike):
     torch.manual_seed(0)
     like, items = [], []
     for shape, dtype, last, transposed in specs:
-        tensor = torch.randn(shape).to(dtype)
+        tensor = torch.randn(shape).to(torch.float32 if are_alike else dtype)
         if last is not None and tensor.numel():
             tensor.view(-1)[-1] = last
         like.append(tensor.mT if transposed and tensor.dim() > 1 else tensor)
         items.append(None if last is None else like[-1])
-    scan = Scan(like, CPU, may_pack)
+    scan = Scan(like, CPU, is_whole)
     scan(like)  # Nothing of one scan may leak into the next.
     expected = [0 if item is None else item.double().square().sum().item() for item in items]
     np.testing.assert_allclose(to_host([scan(items)])[0], expected, rtol=1e-4)
@@ -36,9 +36,9 @@ def test_a_sparse_gradients_duplicates_are_added_up_first():
     assert to_host([Scan([torch.zeros(3)], CPU)([sparse])]) == [[math.inf]]
 
 
-@pytest.mark.parametrize("count", [1, 80], ids=["few", "packed"])
 @pytest.mark.parametrize("size", [1, 5])
-def test_a_tensor_that_changes_its_shape(count, size):
+def test_a_tensor_that_changes_its_shape(size):
+    count = 3
     scan = Scan([torch.zeros(3)] * count, CPU)
     for _ in range(2):
         found = to_host([scan([torch.ones(size), *[torch.ones(3)] * (count - 1)])])[0]

@@ -253,25 +253,26 @@ def test_bad_data_after_a_new_task_costs_no_progress():
     assert [incident.cause.op for incident in guard.incidents] == ["log"]
 
 
-def kicked(at=60):
+def kicked(at=70):
     """Adam at a far higher rate from one step on. Its gradients stay finite, and of a usual size."""
     return Model(
-        adam, lambda optimizer: LambdaLR(optimizer, lambda step: 300 if step == at else 0.1 if step > at else 1)
+        adam,
+        lambda optimizer: LambdaLR(optimizer, lambda step: 300 if at <= step < at + 3 else 0.1 if step > at else 1),
     )
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"plugins": [amp(16.0)]}])
 def test_a_lost_run_is_rolled_back_with_its_rate_cut(options):
-    made, model = make_batches(160 * options.get("accumulate_grad_batches", 1)), kicked()
+    made, model = make_batches(170 * options.get("accumulate_grad_batches", 1)), kicked()
     (incident,) = guarded(model, made, **options).incidents
     assert (incident.action, incident.cause.phase, incident.samples) == ("rollback", "divergence", ())
-    assert "to step 50," in one_line(incident)
+    assert "to step 64," in one_line(incident)
     assert "learning rate is the likely cause" in one_line(incident)
     assert "goes on at 0.0001. Next time, set 0.001 in place of 0.01" in one_line(incident)
     assert held_out_loss(model) < 0.2
 
 
-@pytest.mark.parametrize("steps", [67, 90])
+@pytest.mark.parametrize("steps", [77, 98])
 def test_a_run_that_is_lost_at_its_end_saves_the_restored_weights(steps):
     model, saver = kicked(), ModelCheckpoint()
     guarded(model, make_batches(steps), saver)
@@ -282,15 +283,15 @@ def test_a_run_that_is_lost_at_its_end_saves_the_restored_weights(steps):
 @pytest.mark.parametrize("keywords", [{"action": "warn"}, {"rollback_on_spike": False}, {"diagnose": False}], ids=str)
 def test_a_lost_run_that_is_only_warned_of(keywords, recwarn):
     model, plain = kicked(), kicked()
-    (incident,) = guarded(model, make_batches(160), guard=keywords).incidents
-    fit(plain, make_batches(160))
+    (incident,) = guarded(model, make_batches(170), guard=keywords).incidents
+    fit(plain, make_batches(170))
     assert_identical(model.state_dict(), plain.state_dict())
     assert (incident.action, incident.cause.phase) == ("warn", "divergence")
     assert "the loss has risen from" in ours(recwarn)[-1]
 
 
 def test_a_lost_run_halts_with_its_best_state():
-    error = halted(model := kicked(), make_batches(160), guard={"action": "halt"})
+    error = halted(model := kicked(), make_batches(170), guard={"action": "halt"})
     assert (error.incident.cause.phase, held_out_loss(model) < 0.2) == ("divergence", True)
 
 

@@ -27,7 +27,7 @@ def test_the_gaps_between_snapshots_double_up_to_the_interval():
             snapshots.take(step, Levels())
             taken.append(step)
         snapshots.points.count_update(1.0)
-    assert (taken, [point.step for point in snapshots.points.kept]) == ([0, 25, 50, 100, 200, 300], [100, 200, 300])
+    assert (taken, [point.step for point in snapshots.points.kept]) == ([0, 32, 64, 100, 200, 300], [100, 200, 300])
 
 
 @pytest.mark.parametrize("fits", [0, 1, 2, 3, 9])
@@ -69,9 +69,9 @@ def test_pinned_memory_counts_as_it_is_rounded(monkeypatch):
 
 
 @pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize(("wrecked_at", "back_to"), [(55, 50), (49, 25)])
+@pytest.mark.parametrize(("wrecked_at", "back_to"), [(69, 64), (63, 32)])
 def test_a_snapshot_that_holds_the_damage_is_passed_over(wrecked_at, back_to, diagnose):
-    guard = guarded(Model(), make_batches(70), Sabotage([wrecked_at], 1e30), guard={"diagnose": diagnose})
+    guard = guarded(Model(), make_batches(84), Sabotage([wrecked_at], 1e30), guard={"diagnose": diagnose})
     assert guard.stats.rollbacks == 1
     assert f"to step {back_to}, because" in "".join(map(one_line, guard.incidents))
 

@@ -247,12 +247,6 @@ def test_a_dataset_that_works_only_in_a_worker_costs_one_warning():
     assert (guard.stats.steps, guard.stats.skipped_steps, named(guard)) == (8, 0, [5])
 
 
-def test_the_warning_suggests_replacing():
-    data = DataLoader(Table(64, {1: "input", 20: "input", 50: "input"}), 8)
-    with pytest.warns(UserWarning, match='3 bad samples cost 6 whole steps.*`on_bad_samples="auto"`'):
-        train(data, guard={"on_bad_samples": "skip_step"}, max_epochs=2)
-
-
 def test_a_bug_with_padding_does_not_name_the_longest_sample():
     class Normalizes(Model):
         def training_step(self, batch, batch_idx):
