@@ -68,7 +68,7 @@ class Investigation:
         if self._vote is None and found[1].origin.may_be_overflow and found[1].origin.earlier is None:
             found = found[0], self._blame_batch(found[1])
         self._origin = found[1].origin
-        if self._weights_are_lost and (growth or found[1].origin.may_be_overflow) and not self._is_cured_by_float32():
+        if self._weights_are_lost and (growth or (found[1].origin.may_be_overflow and not self._is_cured_by_float32())):
             cause = with_facts(findings.traced(*found, found[1].origin.inputs, self._rank), ("Weights", growth))
             if self._vote is None and not is_known(cause) and not is_known(Cause(phase="divergence")):
                 cause = self._repair(cause, "weights")  # A stable rewrite may show that the op is to blame after all.
