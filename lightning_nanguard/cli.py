@@ -8,6 +8,7 @@ from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.formats import incidents
 
 _FEWEST_DEMO_STEPS = 50
+_SHOWN_OF_EACH = 3
 
 
 def _report(root: str) -> int:
@@ -30,7 +31,7 @@ def _check(paths: Sequence[str]) -> int:
     from lightning_nanguard.runtime import checkpoint_files  # It needs torch, which takes seconds to import.
 
     statuses: dict[str, int] = {}
-    for path in (file for given in paths for file in checkpoint_files.find(given)):
+    for path in (found := [file for given in paths for file in checkpoint_files.find(given)]):
         try:
             total, bad = checkpoint_files.check(path)
         except ValueError as error:
@@ -38,7 +39,8 @@ def _check(paths: Sequence[str]) -> int:
             statuses[path] = 2
             continue
         verdict = f"Not finite: {len(bad):,} of" if bad else "All finite:"
-        print(*map(wording.printable, [f"{path}: {verdict} {wording.count(total, 'tensor')}.", *bad]), sep="\n  ")
+        shown = bad if len(found) == 1 else bad[:_SHOWN_OF_EACH]
+        print(*map(wording.printable, [f"{path}: {verdict} {wording.count(total, 'tensor')}.", *shown]), sep="\n  ")
         statuses[path] = int(bool(bad))
     if len(statuses) > 1:
         newest = max((path for path in statuses if not statuses[path]), key=files.modified, default=None)

@@ -51,6 +51,7 @@ class StepMonitor:
         self._judge = policy or Policy.watching()
         """A monitor on its own takes its verdict from a policy too."""
         self._error: BaseException | None = None
+        self._is_blown_up = False
 
         self.fit_id = loop.ranks.broadcast(uuid.uuid4().hex[:12])
         self.timeline = None
@@ -114,8 +115,6 @@ class StepMonitor:
     def note_standing(self) -> None:
         health, judge = self._history.health, self._judge
         if (concern := judge.concern(len(self._loop.state.optimizers) > 1)) or health.concern:
-            if self._policy is None and self.timeline and judge.levels.lost_for == 1:
-                self.timeline.mark(self.step_number, events.SPIKE)
             health.note_concern(concern)
         if health.last_restore is not None and not health.is_back:
             health.is_back = judge.has_regained_level
@@ -141,6 +140,11 @@ class StepMonitor:
                 self._follow_parameters()
                 self.timeline.add_nonfinite_weights(self.step_number, state.weights)
 
+    def mark_spike(self) -> None:
+        self._history.health.note_trouble(self.step_number)
+        if self.timeline:
+            self.timeline.mark(self.step_number, events.SPIKE)
+
     def note_error(self, error: BaseException) -> None:
         self._error = error
 
@@ -149,6 +153,12 @@ class StepMonitor:
     def log(self, reading: Reading, plan: Plan) -> None:
         """Log the step that was just counted."""
         self.note_standing()
+        was_blown_up, self._is_blown_up = (
+            self._is_blown_up,
+            plan.is_applied and self._judge.levels.is_blown_up(reading.loss),
+        )
+        if self._is_blown_up and not (was_blown_up or reading.bad_loss) and len(self._loop.state.optimizers) == 1:
+            self.mark_spike()  # It may be over at once, and leave a model that learns nothing more.
         try:
             self._log(reading, plan.verdict)
         except Exception as error:

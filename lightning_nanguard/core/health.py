@@ -137,7 +137,7 @@ def _past(health: Health, totals: Mapping[str, int]) -> Assessment:
         title = f"Non-finite loss on {wording.count(health.harmless, 'step')}"
         return Assessment("fair", title, "the gradients were finite, and the updates were applied")
     if health.last_trouble is not None:
-        return Assessment("fair", f"Trouble at step {health.last_trouble:,}")
+        return Assessment("fair", f"{'Trouble' if health.cause else 'Spike'} at step {health.last_trouble:,}")
     if totals["rollbacks"]:  # The run was resumed from a checkpoint that does not say when.
         return Assessment("fair", wording.count(totals["rollbacks"], "rollback"))
     return Assessment("good", "Healthy") if totals["steps"] else Assessment("unknown", "No training steps")

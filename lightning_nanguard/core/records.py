@@ -257,4 +257,6 @@ class TrainingHaltedError(RuntimeError):
             way_on = "The guard offers no checkpoint to resume from. Fix the cause and start again."
         else:
             way_on = f"Fix the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
+            if self.incident.cause.phase == "divergence":
+                way_on += "\nThat restores the old learning rate. To set another, start a new fit from those weights."
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

@@ -25,7 +25,7 @@ from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.errors import tie, tracer_for
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import containers, tensors
+from lightning_nanguard.runtime import batches, containers, tensors
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
@@ -150,7 +150,14 @@ class Investigation:
         if cause.phase == "state":
             return cause
         guesses = taint.rows + (origin.earlier.rows if origin.earlier else ())
-        rows = RowSearch(batch := batch_with_rows(self._micro_batch), guesses)
+        if (batch := batch_with_rows(self._micro_batch)) is not None and origin.source == "input":
+            holders = tuple(sorted(batches.nonfinite_rows(batch, batches.nonfinite_fields(batch))))  # In any field.
+            guesses = (
+                *guesses[:1],
+                *[(True, holders)] * (0 < len(holders) < (batches.length(batch) or 0)),
+                *guesses[1:],
+            )
+        rows = RowSearch(batch, guesses)
         cut_short = None
         if experiment:
             try:

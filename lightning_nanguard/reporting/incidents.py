@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_nanguard.core import files, tags, wording
-from lightning_nanguard.core.formats import events, incidents
+from lightning_nanguard.core.formats import incidents
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import (
     ACTIONS,
@@ -106,11 +106,6 @@ class Incidents:
             health.note_trouble(occurrence.step)
         if self._timeline:
             self._timeline.add_event(incident, occurrence)
-
-    def mark_spike(self, step: int) -> None:
-        self._history.health.note_trouble(step)
-        if self._timeline:
-            self._timeline.mark(step, events.SPIKE)
 
     def _open(self, incident: Incident, reproduction: str | None) -> None:
         """Keep and report a new incident. The file `reproduction` gets its real name, in the folder where it is."""

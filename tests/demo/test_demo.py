@@ -18,6 +18,7 @@ def test_the_demo_skips_rolls_back_and_learns(capsys, caplog):
     assert "per_document = (losses * mask).sum(1) / mask.sum(1)" in caplog.text
     empty = int(re.search(r"Staged: document (\d+)", printed)[1])
     assert f"Samples     dataset[{empty}] (file 'manual/{empty:05d}.txt')" in caplog.text
+    assert "the run diverged" in caplog.text
     scalars = read_scalars("nanguard_demo/version_0")
     assert scalars["nanguard/overflows"][79] > 0
     assert (scalars["nanguard/faults"][79], scalars["nanguard/rollbacks"][79]) == (11, 1)

@@ -67,6 +67,13 @@ def test_an_inf_that_the_step_makes_finite_is_the_batchs():
     assert (cause.phase, cause.rows) == ("input", (3,))
 
 
+def test_rows_with_nan_in_different_fields_are_confirmed_together():
+    net, (x, y, _) = nn.Linear(4, 1), make_batches(1)[0]
+    x[4, 0] = y[1:4] = math.nan
+    cause = explain(lambda x, y: nn.functional.mse_loss(net(x), y), net, x, y)
+    assert (cause.rows, "(confirmed" in cause.evidence) == ((1, 2, 3, 4), True)
+
+
 def test_what_is_no_loss_and_any_other_error_are_raised():
     with pytest.raises(TypeError, match="should return the loss"):
         explain(lambda: None, nn.Linear(1, 1))

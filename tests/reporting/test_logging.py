@@ -189,6 +189,13 @@ def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_r
     )
 
 
+def test_a_loss_that_blew_up_for_a_step_is_not_called_healthy(caplog):
+    made = make_batches(40)
+    made[2][1].mul_(50)
+    guarded(Model(adam), made)
+    assert "0 rollbacks. Spike at step 2" in caplog.messages[-1]
+
+
 def test_detect_anomaly_gets_a_warning():
     with pytest.warns(UserWarning, match="`detect_anomaly=True` raises at the first NaN"):
         guarded(Model(), make_batches(1), detect_anomaly=True)

@@ -18,7 +18,7 @@ from lightning_nanguard.runtime.ranks import Ranks
 
 _FIX = (
     "Look in this batch for a value in the wrong unit, or for a placeholder such as 1e30 that marks a missing one."
-    " Fix or drop that sample, or clip gradients (`gradient_clip_val`)."
+    " Fix or drop that sample. If the data is ordinary, lower the learning rate or set `gradient_clip_val`."
 )
 
 
