@@ -47,7 +47,7 @@ def per_step(model, batches, device, *callbacks):
 
 def gpt2_peak(device, guarded):
     model, batches = common.gpt2(rows=1, tokens=32)
-    callbacks = [NanGuardCallback(action="halt")] * guarded  # It keeps no snapshots.
+    callbacks = [NanGuardCallback(max_snapshot_gb=0)] * guarded
     return max(peak for _, peak in per_step(model, batches[:4], device, *callbacks))
 
 

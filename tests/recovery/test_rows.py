@@ -238,7 +238,8 @@ def test_a_new_task_is_the_new_level(action, caplog):
     guard = guarded(model, made, guard={"action": action})
     fit(plain, made)
     assert_identical(model.state_dict(), plain.state_dict())
-    assert (guard.incidents, "Healthy" in caplog.text) == ([], True)
+    assert guard.incidents == []
+    assert caplog.messages[-1].endswith("0 rollbacks. Spike at step 40.")
 
 
 def test_bad_data_after_a_new_task_costs_no_progress():
