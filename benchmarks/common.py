@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_nanguard.demo.model import CharModel, text_batches
-from lightning_nanguard.recovery.snapshot import Snapshot
-from lightning_nanguard.runtime.step_state import StepState
+from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot
+from lightning_nanguard.runtime.attributes import Attributes
+from lightning_nanguard.runtime.side_stream import SideStream
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -90,8 +91,10 @@ def as_dataset(batches):
     return TensorDataset(*map(torch.cat, zip(*batches, strict=True))), len(batches[0][0])
 
 
-def new_snapshot(loop):
-    return Snapshot(loop, StepState(loop.state, loop.logged, loop.console).attributes)
+def snapshot_taker(loop):
+    """A function that takes a snapshot into the same storage each time. No step hides any of its time."""
+    snapshot, side = Snapshot(loop, Attributes(loop.state)), SideStream(loop.state.device)
+    return lambda: (snapshot.take(FrozenWeights(), side), side.wait())
 
 
 class TinyMlp(pl.LightningModule):

@@ -9,7 +9,7 @@ from benchmarks import common
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
-from lightning_nanguard.recovery.snapshot import FrozenWeights, size_in_bytes
+from lightning_nanguard.recovery.snapshot import size_in_bytes
 
 
 def ratio(function, baseline):
@@ -43,8 +43,8 @@ def main():
 
     state = (loop := LightningLoop(trainer)).state
     source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)
-    target, snapshot = torch.zeros(len(source), pin_memory=device == "cuda"), common.new_snapshot(loop)
-    copying = ratio(lambda: snapshot.take(FrozenWeights()), lambda: target.copy_(source))
+    target = torch.zeros(len(source), pin_memory=device == "cuda")
+    copying = ratio(common.snapshot_taker(loop), lambda: target.copy_(source))
     rows.append([f"a snapshot's copy, {len(source) * 4 / 1e9:.1f} GB", f"{copying:.2f} x one flat copy"])
     common.table(["work", "measured"], rows)
 

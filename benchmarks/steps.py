@@ -21,7 +21,6 @@ from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patching import Patch
 from lightning_nanguard.measure.state_check import StateCheck
-from lightning_nanguard.recovery.snapshot import FrozenWeights
 
 HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 
@@ -68,8 +67,8 @@ def clocked(kind):
         def on_train_end(self, trainer, module):
             """Time a snapshot as a long run takes them: a check of the state, then a copy into reused storage."""
             loop = LightningLoop(trainer)
-            check, snapshot = StateCheck(loop.state, loop.ranks, loop.console), common.new_snapshot(loop)
-            self.snapshot_time = common.fastest(lambda: (check.find(), snapshot.take(FrozenWeights())), 2)
+            check, take = StateCheck(loop.state, loop.ranks, loop.console), common.snapshot_taker(loop)
+            self.snapshot_time = common.fastest(lambda: (check.find(), take()), 2)
 
     return Clocked()
 

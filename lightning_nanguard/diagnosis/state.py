@@ -55,7 +55,7 @@ class StateExplainer:
         if trouble.at_start:
             return findings.bad_start(state, ranks.size > 1)
         traced = None
-        if state.weights and not self.bad_rate and not ranks.sharded:
+        if state.weights and not self.bad_rate and not ranks.sharded and ranks.rank == 0:
             if batches:
                 traced = self._trace(replayer, batches[-1], Variation(writes=state.weights), until)
             if traced is None and self._updated_by is not None:

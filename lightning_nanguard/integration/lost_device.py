@@ -45,8 +45,8 @@ def report(trainer: Trainer, loop: Loop, failure: Exception, snapshots: Snapshot
         saved = "There is no snapshot to save."
     elif path is None:
         saved = "No snapshot was saved, since the Trainer writes no checkpoints."
-    elif loop.ranks.sharded:
-        saved = "No snapshot was saved, since this rank holds only its own shards."
+    elif loop.ranks.sharded or (loop.ranks.rank and newest[1].is_on_rank_zero):
+        saved = "No snapshot was saved, since this rank holds only a part of one."
     else:
         step, snapshot = newest
         try:

@@ -33,6 +33,11 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
+    def broadcast_(self, values: Tensor) -> None:
+        """Overwrite `values` with those of rank 0."""
+        if self.size > 1:
+            dist.broadcast(values, 0)
+
     def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag

@@ -44,6 +44,7 @@ def test_a_snapshot_is_whole_though_the_device_lags(device):
     busy = LambdaCallback(on_before_optimizer_step=keep_busy, on_train_batch_end=keep_busy)
     fit(model(), make_batches(14), busy, guard, Sabotage([11]), history, **device.options())
     assert_identical(history.states[13]["model"], history.states[5]["model"])
+    assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (13, 5)))
 
 
 @pytest.mark.parametrize("bad", [1, 14])

@@ -1,8 +1,8 @@
 """`sim`, a stand-in for a GPU, written in Python on torch's PrivateUse1 backend.
 
 Its memory is the host's, and its kernels are the CPU's. Like CUDA it refuses mixed devices and `.numpy()`, runs
-backward on another thread, and turns a bad index into an assert after which every call raises. Unlike CUDA it is
-synchronous, and has no pinned memory. It counts waits, launches and bytes.
+backward on another thread, and turns a bad index into an assert after which every call raises. Unlike CUDA its
+main stream is synchronous, and it has no pinned memory. It counts waits, launches and bytes.
 
 Importing it changes the process for good, so it needs a process of its own. It is written for torch 2.13.
 """
@@ -46,11 +46,28 @@ class State:
     failure = None
     """The assert that has ended the device."""
     has_float64 = True
+    side_stream = None
     generator = torch.Generator().manual_seed(0)
 
     @classmethod
     def reset(cls):
         cls.failure, cls.capacity, cls.has_float64, cls.peak = None, math.inf, True, cls.live
+
+
+class _Stream:
+    """A side stream lags as far as it may: its copies happen only when somebody waits for them."""
+
+    def __init__(self, device=None):
+        self.copies = []
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        _wait("side stream")
+        _launch()
+        while self.copies:
+            self.copies.pop()()
 
 
 class _Backend(_DummyBackendModule):
@@ -67,6 +84,19 @@ class _Backend(_DummyBackendModule):
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+    Stream = _Stream
+
+    def current_stream(self, device=None):
+        return State.side_stream
+
+    @contextmanager
+    def stream(self, stream):
+        State.side_stream = stream
+        try:
+            yield
+        finally:
+            State.side_stream = None
 
 
 _setup_privateuseone_for_python_backend("sim", _Backend())
@@ -192,7 +222,11 @@ def _copy(source, target, non_blocking=False):
     _launch()
     if _is_on_device(source) != _is_on_device(target) and not non_blocking and source.numel():
         _wait("to host" if _is_on_device(source) else "to device")
-    _to_host(target).copy_(_to_host(source))
+    copy = partial(_to_host(target).copy_, _to_host(source))
+    if non_blocking and State.side_stream is not None:
+        State.side_stream.copies.append(copy)
+    else:
+        copy()
     return target
 
 

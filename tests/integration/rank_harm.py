@@ -179,11 +179,11 @@ def a_parameter_that_the_step_writes_to_on_one_rank(rank):
     assert_identical(actual, rank.train(make(), without(made, [3]), max_epochs=2))
 
 
-def a_lost_run_is_rolled_back(rank):
+def a_lost_run_is_rolled_back(rank, **keywords):
     def kick(optimizer):
         return LambdaLR(optimizer, lambda step: 300 if step == 37 else 0.1 if step > 37 else 1)
 
-    made, guard = rank.batches(57), NanGuardCallback()
+    made, guard = rank.batches(57), NanGuardCallback(**keywords)
     actual = rank.train(Syncing(adam, kick), made, guard)
     assert_identical(actual[:-1], rank.train(Syncing(adam), made[:32])[:-1])
     rank.assert_all_agree((guard.stats, list(map(str, guard.incidents))))

@@ -127,11 +127,29 @@ class RuinOneRank(pl.Callback):
                 getattr(weight, "_local_tensor", weight).data.fill_(math.nan)
 
 
-def rollback(rank):
-    made, guard = rank.batches(9), NanGuardCallback(snapshot_every_n_steps=2)
+def rollback(rank, **keywords):
+    made, guard = rank.batches(9), NanGuardCallback(snapshot_every_n_steps=2, **keywords)
     actual = rank.train(Syncing(adam), made, guard, RuinOneRank())
     assert_identical(actual[:-1], rank.train(Syncing(adam), made[:4] + made[6:])[:-1])
     assert (guard.stats.rollbacks, guard.incidents[0].cause.rank) == (1, 1)
+
+
+def room_for(snapshots):
+    """Of the weights, and Adam's two averages and its count."""
+    return {"max_snapshot_gb": snapshots * sum(3 * each.nbytes + 4 for each in Model().parameters()) / 1e9}
+
+
+def ddp_shares_snapshots_that_no_rank_has_room_for(rank):
+    rollback(rank, **room_for(0.6))
+    rank_harm.a_lost_run_is_rolled_back(rank, **room_for(1.6))
+
+
+@unguarded
+def ddp_shares_no_snapshot_of_ranks_that_differ(rank):
+    drift = LambdaCallback(on_train_batch_end=lambda trainer, module, *args: module.net[0].bias.data.add_(rank.rank))
+    guard = NanGuardCallback(snapshot_every_n_steps=2, **room_for(0.6))
+    with pytest.raises(TrainingHaltedError, match=r"there\s+is\s+no\s+snapshot"):
+        rank.train(Syncing(adam), rank.batches(9), drift, guard, RuinOneRank())
 
 
 def rollback_after_validation(rank):
@@ -291,6 +309,8 @@ EVERYWHERE = [
 SCENARIOS = {
     "ddp": [
         *EVERYWHERE,
+        ddp_shares_snapshots_that_no_rank_has_room_for,
+        ddp_shares_no_snapshot_of_ranks_that_differ,
         ddp_with_a_static_graph,
         ddp_with_a_scaler_and_modules_in_float32,
         ddp_with_manual_optimization,
