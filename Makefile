@@ -35,7 +35,7 @@ test-loggers: $(VENV)/.test
 test-versions: test-oldest test-newest
 
 test-oldest: PINS = torch==2.6.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 torchmetrics==1.6.0 \
-	tensorboard==2.14.0 "protobuf<5" "setuptools<81" werkzeug==2.2.0 fsspec==2024.6.0 numpy==1.24.0 psutil==5.9.4 pydantic==2.7.0 torchao==0.10.0 "jsonargparse<4.38" "rich<14"
+	tensorboard==2.14.0 six "protobuf<5" "setuptools<81" werkzeug==2.2.0 fsspec==2024.6.0 numpy==1.24.0 psutil==5.9.4 pydantic==2.7.0 torchao==0.10.0 "jsonargparse<4.38" "rich<14"
 test-newest: PINS = --upgrade torch lightning pytorch-lightning torchmetrics tensorboard
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venvs/$*

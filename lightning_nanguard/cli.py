@@ -31,7 +31,8 @@ def _check(paths: Sequence[str]) -> int:
     from lightning_nanguard.runtime import checkpoint_files  # It needs torch, which takes seconds to import.
 
     statuses: dict[str, int] = {}
-    for path in (found := [file for given in paths for file in checkpoint_files.find(given)]):
+    found = [file for given in paths for file in checkpoint_files.find(given)]
+    for path in found:
         try:
             total, bad = checkpoint_files.check(path)
         except ValueError as error:

@@ -78,9 +78,8 @@ class StepMonitor:
         step, loop = self.step, self._loop
         losses, step.losses, step.phase = step.losses, [], Phase.JUDGED
         # The loop has divided each loss by the full count, even in an epoch's last step, which may have fewer.
-        weight = (
-            loop.accumulate_grad_batches / len(losses) if loop.automatic and 0 < len(losses) < MAX_MICRO_BATCHES else 1
-        )
+        is_counted = loop.automatic and 0 < len(losses) < MAX_MICRO_BATCHES
+        weight = loop.accumulate_grad_batches / len(losses) if is_counted else 1
         return self.meter.read(loop.step_number, losses, optimizer, step.error is not None, weight)
 
     def peek(self, optimizer: Optimizer | None = None) -> Reading:
@@ -153,10 +152,8 @@ class StepMonitor:
     def log(self, reading: Reading, plan: Plan) -> None:
         """Log the step that was just counted."""
         self.note_standing()
-        was_blown_up, self._is_blown_up = (
-            self._is_blown_up,
-            plan.is_applied and self._judge.levels.is_blown_up(reading.loss),
-        )
+        was_blown_up = self._is_blown_up
+        self._is_blown_up = plan.is_applied and self._judge.levels.is_blown_up(reading.loss)
         if self._is_blown_up and not (was_blown_up or reading.bad_loss) and len(self._loop.state.optimizers) == 1:
             self.mark_spike()  # It may be over at once, and leave a model that learns nothing more.
         try:

@@ -14,11 +14,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch.utils.data import DataLoader
 
-from lightning_nanguard import NanGuardCallback, replay
+from lightning_nanguard import NanGuardCallback, is_replaying, replay
 from lightning_nanguard.core.formats import events
 from tests.helpers import ROOT, Model, fit, guarded, halted, make_batches, make_trainer, one_line
 from tests.samples import Reader, Table, listed, named, train
 
+RECORDS = ("nanguard/tab/", "nanguard/summary/")
 TEXTS = {"patient_name": "Jane_Roe", "email": "jane@clinic.example", "note": "确诊糖尿病", "api_key": "hunter2"}
 
 
@@ -38,7 +39,7 @@ def holding(text, folder="."):
         if not path.name.startswith("events."):
             return path.read_bytes()
         values = [value for event in LegacyEventFileLoader(str(path)).Load() for value in event.summary.value]
-        records = [events.decode(each.tensor.string_val[0]) for each in values if each.tag.startswith("nanguard/tab")]
+        records = [events.decode(each.tensor.string_val[0]) for each in values if each.tag.startswith(RECORDS)]
         return path.read_bytes() + repr([record.header for record in records]).encode()
 
     return {path.name for path in Path(folder).rglob("*") if path.is_file() and text.encode() in contents(path)}
@@ -67,6 +68,20 @@ def test_a_samples_values_and_an_exceptions_message_stay_out_of_logs_and_checkpo
     (data := Records(32)).gate[20, 0] = -1234
     train(DataLoader(data, 8), ModelCheckpoint("saved"), model=Checks(), logger=TensorBoardLogger("logs"))
     assert holding("Jane_Roe") == holding("-1,234") == {"incident.json", "report.md"}
+
+
+@pytest.mark.unguarded
+def test_so_does_the_message_of_an_exception_that_ends_a_replay_or_the_run():
+    class Raises(Reader):
+        def loss(self, batch):
+            if is_replaying() or self.global_step == 3:
+                raise KeyError(batch["patient_name"][0])
+            return super().loss(batch)
+
+    with pytest.raises(KeyError):
+        train(records({20: "forward"}), model=Raises(), logger=TensorBoardLogger("logs"))
+    assert holding("Jane_Roe") == {"incident.json", "report.md"}
+    assert holding("KeyError at test_private_data.py", "logs")
 
 
 def test_a_resumed_run_keeps_the_ids_in_its_files():

@@ -32,9 +32,8 @@ class Scan(NanGuardCallback):
         self, root: str, sample_id: SampleId | None, checkpoint: dict[str, Any] | None = None, exits: bool = False
     ) -> None:
         self.folder = files.join(root, f"nanguard_runs/scan-{uuid.uuid4().hex[:8]}")
-        super().__init__(
-            on_bad_samples="replace", max_snapshot_gb=0, dirpath=self.folder, sample_id=sample_id
-        )  # Only the batch without its bad samples shows whether it has others, of another cause.
+        # Only the batch without its bad samples shows whether it has others, of another cause.
+        super().__init__(on_bad_samples="replace", max_snapshot_gb=0, dirpath=self.folder, sample_id=sample_id)
         self._checkpoint, self._exits, self._max_steps = checkpoint, exits, -1
 
     @override
@@ -145,7 +144,6 @@ def scan(
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         trainer.fit(model, data)
-    # Where the Trainer has spawned its ranks, only their files tell.
-    return callback.incidents or list(
-        map(incidents.read, incidents.find(callback.folder) if files.exists(callback.folder) else ())
-    )
+    if callback.incidents or not files.exists(callback.folder):
+        return callback.incidents
+    return list(map(incidents.read, incidents.find(callback.folder)))  # Only the files of spawned ranks tell.

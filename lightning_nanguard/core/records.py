@@ -1,5 +1,6 @@
 """What the user gets to see: totals, incidents and their causes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -229,13 +230,17 @@ def blames_the_code(incident: Incident) -> str:
 def without_private_data(incident: Incident) -> Incident:
     """For loggers and checkpoints, which get nothing from a sample but its index.
 
-    An op's inputs may be a sample's values, and an exception's message may quote anything.
+    An op's inputs, or what lies upstream, may be a sample's values. An exception's message may quote anything.
     """
-    finding = finding_of(incident.cause).without("Inputs")
-    facts = tuple((label, text.partition(": ")[0] if label == "Raised" else text) for label, text in finding.facts)
+    finding = finding_of(incident.cause).without("Inputs").without("Upstream")
+    facts = tuple((label, _without_message(label, text)) for label, text in finding.facts)
     shown = [f"dataset[{index}]" for index in incident.samples[: len(incident._blame.shown)]]
     cause = replace(incident.cause, _finding=replace(finding, facts=facts))
     return replace(incident, cause=cause, _blame=replace(incident._blame, shown=shown))
+
+
+def _without_message(label: str, text: str) -> str:
+    return text.partition(": ")[0] if label == "Raised" else re.sub(r"(it raised \w+): .*", r"\1", text)
 
 
 class TrainingHaltedError(RuntimeError):

@@ -23,9 +23,7 @@ def card(incident: Entry, start: int, stop: int) -> Entry:
     steps_by_action: dict[str, list[int]] = {}
     for at, action, _ in incident["events"]:
         steps_by_action.setdefault(_done(action), []).append(at)
-    if (
-        incident["events"] and incident["events"][0][0] != step
-    ):  # It began before a resume, in records that are elsewhere.
+    if incident["events"] and incident["events"][0][0] != step:  # It began before a resume, in other records.
         steps_by_action = {"began": [step]} | steps_by_action
     if incident["stage"] != "train":  # Outside a fit, the step is whatever the Trainer happens to be at.
         where = _STAGES.get(incident["stage"], "Evaluation") + (f" at step {step:,}" if step else "")

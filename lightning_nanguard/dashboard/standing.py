@@ -20,6 +20,8 @@ _ASSUMED_GAP_SECONDS = 135.0
 
 Summary = dict[str, Any]
 
+_NOTHING_KNOWN: Summary = {"status": "", "first_trouble": None, "cause": "", "checkpoint": None, "hyperparameters": {}}
+
 
 @dataclass
 class Run:
@@ -93,14 +95,7 @@ def _row(run: Run, age: float, was_resumed: bool) -> dict[str, Any]:
         verdict = Assessment("unknown", "No readable records" if run.is_guarded else "Not guarded")
         if run.has_layer_values:
             verdict = Assessment("unknown", "Layer values only", "add NanGuardCallback for a verdict")
-        nothing: dict[str, Any] = {
-            "status": "",
-            "first_trouble": None,
-            "cause": "",
-            "checkpoint": None,
-            "hyperparameters": {},
-        }
-        return {"verdict": vars(verdict) | {"totals": ""}} | nothing | _gains({}, Health())
+        return {"verdict": vars(verdict) | {"totals": ""}} | _NOTHING_KNOWN | _gains({}, Health())
     summary = _latest(summaries)
     status, health = summary["status"], summary["health"]
     if status == "running" and age > max(_LEAST_SILENCE_SECONDS, _GAPS_OF_SILENCE * summary["longest_gap"]):

@@ -76,12 +76,9 @@ class EvaluationDiagnoser:
     ) -> tuple[Cause, Tie | None] | None:
         """`None` unless a non-finite value caused it or, where there is no replay, the batch holds one."""
         if not self._replayer.may_replay:
-            is_suspect = fields and self._config.diagnose and may_be_tied(error)
-            return (
-                (_without_replay("the step raised", fields, micro_batch, self._loop.ranks.rank), None)
-                if is_suspect
-                else None
-            )
+            if fields and self._config.diagnose and may_be_tied(error):
+                return _without_replay("the step raised", fields, micro_batch, self._loop.ranks.rank), None
+            return None
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
                 if (tied := tie(self._replayer, micro_batch, error, self._deadline())) is not None:

@@ -149,14 +149,11 @@ class Investigation:
         cause = findings.traced(failure, taint, inputs, self._rank)
         if cause.phase == "state":
             return cause
-        guesses = taint.rows + (origin.earlier.rows if origin.earlier else ())
+        guesses = taint.row_guesses
         if (batch := batch_with_rows(self._micro_batch)) is not None and origin.source == "input":
             holders = tuple(sorted(batches.nonfinite_rows(batch, batches.nonfinite_fields(batch))))  # In any field.
-            guesses = (
-                *guesses[:1],
-                *[(True, holders)] * (0 < len(holders) < (batches.length(batch) or 0)),
-                *guesses[1:],
-            )
+            if 0 < len(holders) < (batches.length(batch) or 0):
+                guesses = (*guesses[:1], (True, holders), *guesses[1:])
         rows = RowSearch(batch, guesses)
         cut_short = None
         if experiment:

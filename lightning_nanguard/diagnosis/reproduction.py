@@ -87,14 +87,9 @@ def describe_step(
     assert micro_batch.rng is not None
     modules = by_plain_name(replayer.model.named_modules())
     with replayer.rewound(micro_batch):
-        buffers = {
-            name: pack(buffer.detach()) for name, buffer in by_plain_name(replayer.runner.state.buffers()).items()
-        }
-        frozen = [
-            name
-            for name, weight in by_plain_name(replayer.model.named_parameters()).items()
-            if not weight.requires_grad
-        ]
+        buffers = {name: pack(each.detach()) for name, each in by_plain_name(replayer.runner.state.buffers()).items()}
+        weights = by_plain_name(replayer.model.named_parameters())
+        frozen = [name for name, weight in weights.items() if not weight.requires_grad]
     rng = micro_batch.rng
     return {
         "format": FORMAT,

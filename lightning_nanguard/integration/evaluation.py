@@ -22,10 +22,12 @@ from lightning_nanguard.integration.loaders import LoaderTracker, source_of
 from lightning_nanguard.integration.logged_values import LightningLoggedValues
 from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.integration.patches import Wrapper, around_compiled_code
-from lightning_nanguard.integration.runner import STEP_METHODS, LightningEvaluationRunner
+from lightning_nanguard.integration.runner import LightningEvaluationRunner
 from lightning_nanguard.runtime import containers, results, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.step_state import StepState
+
+_STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 class GuardedEvaluation:
@@ -66,7 +68,7 @@ class GuardedEvaluation:
         self._until_next_batch = self._patches.enter_context(ExitStack())
         is_within_ddp = leaving_out is not None and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
         owner = trainer.lightning_module if is_within_ddp else trainer.strategy
-        patches.watch_evaluation(self._patches, trainer, owner, STEP_METHODS[stage], self._step, self._log)
+        patches.watch_evaluation(self._patches, trainer, owner, _STEP_METHODS[stage], self._step, self._log)
 
     def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
         self._until_next_batch.close()

@@ -19,8 +19,6 @@ from lightning_nanguard.runtime import containers, fsdp_internals, results
 from lightning_nanguard.runtime.state import TrainingState
 
 _AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
-_CONTEXTS = {"validate": "val_step_context", "test": "test_step_context", "predict": "predict_step_context"}
 _DEFAULT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
@@ -116,7 +114,7 @@ class LightningStepRunner:
 
 
 class LightningEvaluationRunner(LightningStepRunner):
-    """Repeats the step that has just run, so eval mode and inference mode are still as that found them."""
+    """Repeats the validation step that has just run, so eval mode and inference mode are still as that found them."""
 
     def __init__(self, trainer: Trainer, state: TrainingState, stage: Stage, sharded: bool) -> None:
         super().__init__(trainer, state, sharded)
@@ -136,9 +134,9 @@ class LightningEvaluationRunner(LightningStepRunner):
         self._logged.update(results.of_logged(name, value))
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        return getattr(self._trainer.precision_plugin, _CONTEXTS[self.stage])()  # type: ignore[no-any-return]
+        return self._trainer.precision_plugin.val_step_context()
 
     def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> dict[str, Tensor]:
         given = containers.tensors_in(arguments[0])  # The step may add its results to the batch.
-        output = getattr(self._module, STEP_METHODS[self.stage])(*arguments)
+        output = self._module.validation_step(*arguments)
         return self._logged | results.of_output(output, given) | self.gathered()

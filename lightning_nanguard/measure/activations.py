@@ -82,10 +82,8 @@ class Probe:
         dtypes = {name: dtype for name, _, dtype, _, _ in reversed(self._found)}
         places = {name: place for place, name in enumerate(name for name in self._names if name in dtypes)}
         values = np.full((len(places), 2, len(FIELDS)), np.nan)
-        for (name, side, dtype, size, _), numbers in zip(
-            self._found, to_host([f[-1] for f in self._found]), strict=True
-        ):
-            peak, nonfinite, underflowed = numbers
+        measured = to_host([numbers for *_, numbers in self._found])
+        for (name, side, dtype, size, _), (peak, nonfinite, underflowed) in zip(self._found, measured, strict=True):
             row = values[places[name], side]  # A module that was called several times keeps its worst.
             row[:3] = np.fmax(row[:3], [peak, nonfinite / size, underflowed / size])
             row[3] = np.fmin(row[3], torch.finfo(dtype).max / peak if peak else math.inf)

@@ -49,9 +49,9 @@ class Scan:
             zero, found = torch.zeros((), dtype=torch.float32, device=self._device), iter(norms)
             norms = [zero if item is None else next(found) for item in items]
         squares = torch.stack(norms).detach().square_()
-        return (
-            [large.get(index, square) for index, square in enumerate(squares.tolist())] if squares.is_cpu else squares
-        )
+        if not squares.is_cpu:
+            return squares
+        return [large.get(index, square) for index, square in enumerate(squares.tolist())]
 
 
 def to_host(parts: Sequence[Squares]) -> list[list[float]]:

@@ -135,9 +135,7 @@ class StateCheck:
                 for key, entry in table.state().items():
                     if leave_out(key):
                         continue
-                    root = (
-                        f"{label}{key}" if table.kind == "attributes" else f"{label}[{names.get(id(key), key)!r:.200}]"
-                    )
+                    root = label + (key if table.kind == "attributes" else f"[{names.get(id(key), key)!r:.200}]")
                     found |= containers.named_leaves(entry, root, lambda leaf: id(leaf) not in names)
         held = {name: value for name, value in found.items() if isinstance(value, Tensor)}
         floats = {name: _floats_in(value) for name, value in found.items() if name not in held}

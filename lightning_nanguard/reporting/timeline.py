@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_nanguard.core import wording
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Action, Incident, Occurrence, finding_of, without_private_data
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
+from lightning_nanguard.runtime import source
 from lightning_nanguard.runtime.loop import Loggers
 
 _FLUSH_SECONDS = 15
@@ -124,7 +124,7 @@ class Timeline:
         """`during` names the Trainer's method that `error` has ended."""
         if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in _SIGTERM_CODES):
             status = "interrupted"
-        said = wording.error_summary(error) if error and status == "failed" else ""
+        said = source.name_error(error) if error and status == "failed" else ""
         now = time.monotonic()
         self._allowance = max(0, self._allowance_at(now) - self._urgent)
         self._longest_gap = max(self._longest_gap, now - self._written_at)

@@ -68,10 +68,8 @@ class _Part:
     def __init__(self, value: Any) -> None:
         self.value: Any = value
         if isinstance(value, Tensor):
-            self.mark, self.contents = (
-                internals.version(value),
-                value.detach().clone() if _is_worth_copying(value) else None,
-            )
+            self.mark = internals.version(value)
+            self.contents: Any = value.detach().clone() if _is_worth_copying(value) else None
         else:
             self.mark = len(value)
             self.contents = value.copy() if type(value) is not tuple and len(value) <= _ITEMS_COPIED else None

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from importlib import resources
 from types import FrameType
@@ -28,6 +29,18 @@ def owner(file: str) -> Literal["framework", "library", "user"]:
     if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return "library"
     return "framework" if file.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
+
+
+def raised_at(error: BaseException) -> tuple[str, int] | None:
+    """The innermost line of its traceback outside torch and Lightning."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if owner(line[0]) != "framework"), None)
+
+
+def name_error(error: BaseException) -> str:
+    """Its type and place. Its message may quote a sample."""
+    line = raised_at(error)
+    return type(error).__name__ + (f" at {os.path.basename(line[0])}:{line[1]}" if line else "")
 
 
 def as_outermost(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

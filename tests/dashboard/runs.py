@@ -154,7 +154,7 @@ def write(folder):
         make_trainer(NanGuardCallback(), **board(folder, name)).test(Evaluated(), bad, verbose=False)
 
     with contextlib.suppress(ZeroDivisionError):
-        run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError(MARKUP))))
+        run("crashed", Model(), make_batches(20), at_step(15, raising(ZeroDivisionError())))
     for hook in ("configure_optimizers", "validation_step", "test_step"):
         trainer = make_trainer(NanGuardCallback(), num_sanity_val_steps=1, **board(folder, hook))
         with contextlib.suppress(ZeroDivisionError):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.dashboard.runs import LONG, MARKUP
+from tests.dashboard.runs import LONG
 from tests.dashboard.server import expect, shows, wait_for
 
 pytestmark = pytest.mark.xdist_group("dashboard")
@@ -17,7 +17,7 @@ VERDICTS = {
     "monitored": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),
     f"{LONG} 10 warn": ("bad", r"In trouble since step \d+ the loss has risen from", "finished"),
     f"{LONG} 10 rollback": ("fair", "Restored at step 197 the loss was not seen to regain its level", "finished"),
-    "crashed": ("bad", f"Ended by an exception after step 14 ZeroDivisionError: {re.escape(MARKUP)}", "failed"),
+    "crashed": ("bad", r"Ended by an exception after step 14 ZeroDivisionError at runs.py:\d+", "failed"),
     "configure_optimizers": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
     "validation_step": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
     "test_step": ("bad", "Ended by an exception after step 19 ZeroDivisionError.*test", "failed"),

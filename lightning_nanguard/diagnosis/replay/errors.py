@@ -1,6 +1,5 @@
 """What makes two exceptions the same."""
 
-import os
 import textwrap
 import traceback
 from typing import NamedTuple
@@ -15,10 +14,7 @@ class Signature(NamedTuple):
 
 
 def signature(error: BaseException) -> Signature:
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return Signature(
-        type(error), next((line for line in reversed(lines) if source.owner(line[0]) != "framework"), None)
-    )
+    return Signature(type(error), source.raised_at(error))
 
 
 def came_from_compiled_code(error: BaseException) -> bool:
@@ -29,6 +25,5 @@ def came_from_compiled_code(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """Its first line, and where it was raised. Libraries go on to print whole tensors."""
-    line, first = signature(error).line, str(error).strip().partition("\n")[0]
-    where = f" at {os.path.basename(line[0])}:{line[1]}" if line else ""
-    return f"{type(error).__name__}{where}" + (f": {textwrap.shorten(first, 200, placeholder=' ...')}" if first else "")
+    first = str(error).strip().partition("\n")[0]
+    return source.name_error(error) + (f": {textwrap.shorten(first, 200, placeholder=' ...')}" if first else "")

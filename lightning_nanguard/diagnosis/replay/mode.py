@@ -84,6 +84,11 @@ def is_collective(op: Any) -> bool:
     return "c10d" in op.namespace and "wait" not in op.__name__
 
 
+def draws(op: Any, named: dict[str, Any]) -> bool:
+    """Whether this call uses random numbers."""
+    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+
+
 class ReplayMode(internals.TorchDispatchMode):
     """Stops at the deadline and ahead of any collective, unless a `vote` lets that one through."""
 

@@ -160,8 +160,7 @@ class GuiltTest:
         fault.replayer.run(self._kept, tracer, replace(fault.usual, batch=None))
         if (taint := tracer.culprit) is None:
             return []
-        guesses = taint.rows + (taint.origin.earlier.rows if taint.origin.earlier else ())
-        return [rows for _, rows in sorted(guesses, key=lambda guess: (not guess[0], len(guess[1])))]
+        return [rows for _, rows in sorted(taint.row_guesses, key=lambda guess: (not guess[0], len(guess[1])))]
 
     def _is_guilty(self, slot: int, suspects: Sequence[int]) -> bool:
         if slot in self._known:

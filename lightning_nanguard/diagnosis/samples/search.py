@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode, draws
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.samples.builders import BatchBuilder, SampleBatchBuilder
 from lightning_nanguard.runtime.data import samples
@@ -23,7 +22,7 @@ class _NotesChance(ReplayMode):
     drew = False
 
     def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
-        self.drew |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        self.drew |= draws(op, named)
         return op(*args, **kwargs)
 
 

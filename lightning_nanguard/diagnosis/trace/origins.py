@@ -59,6 +59,10 @@ class Taint:
     hops: int = 0
 
     @property
+    def row_guesses(self) -> tuple[tuple[bool, tuple[int, ...]], ...]:
+        return self.rows + (self.origin.earlier.rows if self.origin.earlier else ())
+
+    @property
     def is_deliberate(self) -> bool:
         """An Inf that was written on purpose, such as a mask."""
         return not self.nan and self.origin.source in ("state", "attribute", "constant")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_nanguard.diagnosis.replay.mode import ReplayMode, is_collective
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode, draws, is_collective
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import BadInput, Call, op_name
@@ -109,7 +109,7 @@ class Tracer(ReplayMode):
         node = self._nodes.running()
         if node is None or torch.is_grad_enabled():
             self._nodes.note(name, node)
-        self.drew_random_numbers |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        self.drew_random_numbers |= draws(op, named)
         if is_collective(op):
             return self._communicate(op, args, kwargs)
         unread: tuple[str, ...] = ("out", "self") if _IGNORES_SELF.fullmatch(name) else ("out",)

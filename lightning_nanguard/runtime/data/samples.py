@@ -99,11 +99,7 @@ def columns(value: Any, most_dims: int) -> str:
         return ""
     if isinstance(value, Tensor) and not tensors.is_plain(value):
         return ""
-    is_bad = (
-        ~torch.as_tensor(value).isfinite().flatten(0, -2).all(0)
-        if value.ndim > 1
-        else ~torch.as_tensor(value).isfinite()
-    )
+    is_bad = ~torch.atleast_2d(torch.as_tensor(value)).isfinite().flatten(0, -2).all(0)
     bad = is_bad.nonzero().flatten().tolist()
     return f" in column{'s' * (len(bad) > 1)} {wording.listing(bad)}" if 0 < len(bad) < len(is_bad) else ""
 
