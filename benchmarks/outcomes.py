@@ -29,6 +29,7 @@ METHODS = {
     "skip": lambda: [peers.IsfiniteLoop()],
     "arc": lambda: [peers.arc()],
     "guard": lambda: [NanGuardCallback()],
+    "never-lifted": lambda: [NanGuardCallback(rollback_reset_steps=10**9)],
 }
 
 
@@ -67,7 +68,7 @@ def main():
     args = common.start(
         __doc__,
         only={"default": "", "help": "only the runs whose name holds this"},
-        methods={"nargs": "+", "choices": list(METHODS), "default": list(METHODS)},
+        methods={"nargs": "+", "choices": list(METHODS), "default": ["plain", "skip", "arc", "guard"]},
         seeds={"type": int, "default": 3},
     )
     paths = [path for kind in KINDS for path in sorted(RUNS.glob(f"{kind}_*.py")) if args.only in path.stem]
