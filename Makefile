@@ -46,10 +46,10 @@ test-oldest test-newest: test-%:
 test-ecosystem: .venvs/ecosystem/.installed
 	.venvs/ecosystem/bin/python -m pytest -q -o addopts=--strict-markers ecosystem $(ARGS)
 
-.venvs/ecosystem/.installed: ecosystem/requirements.txt
+.venvs/ecosystem/.installed: ecosystem/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venvs/ecosystem
 	.venvs/ecosystem/bin/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
-	.venvs/ecosystem/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	.venvs/ecosystem/bin/python -m pip install --quiet --disable-pip-version-check --requirement $< --editable .
 	touch $@
 
 $(VENV)/.package: pyproject.toml constraints.txt

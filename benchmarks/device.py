@@ -11,7 +11,7 @@ from lightning_nanguard import NanGuardCallback
 from tests.device import sim
 
 WARM_UP, STEPS = 5, 100
-"""The counted steps hold one snapshot, as every 100 do."""
+"""The counted steps hold a young run's three snapshots. Later on, 100 steps hold one."""
 
 
 class TwoOptimizers(common.TinyMlp):
