@@ -1,7 +1,7 @@
 """Diagnoses one step of any training loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -54,11 +54,8 @@ class _PlainRunner:
     def after_backward(self) -> None:
         pass
 
-    @contextmanager
-    def in_float32(self, module: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            patches.run_in_float32(stack, module, self.state.device.type)
-            yield
+    def run_in_float32(self, stack: ExitStack, module: nn.Module) -> None:
+        patches.run_in_float32(stack, module, self.state.device.type)
 
     def is_in_float32(self, module: nn.Module) -> bool:
         return False

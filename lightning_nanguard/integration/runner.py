@@ -103,11 +103,8 @@ class LightningStepRunner:
             for optimizer in self._trainer.optimizers:
                 self._module.on_before_optimizer_step(optimizer)
 
-    @contextmanager
-    def in_float32(self, module: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            patches.run_in_float32(stack, module, self.state.device.type)
-            yield
+    def run_in_float32(self, stack: ExitStack, module: nn.Module) -> None:
+        patches.run_in_float32(stack, module, self.state.device.type)
 
     def is_in_float32(self, module: nn.Module) -> bool:
         return patches.runs_in_float32(module)

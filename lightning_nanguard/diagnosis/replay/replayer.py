@@ -159,7 +159,7 @@ class Replayer:
             self._rngs.seed(change.seed)
         modules = dict(state.named_modules(self.model))
         for name in change.fp32_modules:
-            stack.enter_context(self.runner.in_float32(modules[name]))
+            self.runner.run_in_float32(stack, modules[name])
         if change.dtype is torch.float32:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 if (wide := precision.to_float32(tensor.data)).dtype is not tensor.dtype:
