@@ -29,6 +29,7 @@ METHODS = {
     "skip": lambda: [peers.IsfiniteLoop()],
     "arc": lambda: [peers.arc()],
     "guard": lambda: [NanGuardCallback()],
+    "spikes": lambda: [NanGuardCallback(rollback_on_spike=True)],
     "never-lifted": lambda: [NanGuardCallback(rollback_reset_steps=10**9)],
 }
 
@@ -68,7 +69,7 @@ def main():
     args = common.start(
         __doc__,
         only={"default": "", "help": "only the runs whose name holds this"},
-        methods={"nargs": "+", "choices": list(METHODS), "default": ["plain", "skip", "arc", "guard"]},
+        methods={"nargs": "+", "choices": list(METHODS), "default": ["plain", "skip", "arc", "guard", "spikes"]},
         seeds={"type": int, "default": 3},
     )
     paths = [path for kind in KINDS for path in sorted(RUNS.glob(f"{kind}_*.py")) if args.only in path.stem]

@@ -19,8 +19,8 @@ from benchmarks import common, peers
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.loop import LightningLoop
-from lightning_nanguard.integration.patching import Patch
 from lightning_nanguard.measure.state_check import StateCheck
+from lightning_nanguard.runtime.patching import Patch
 
 HOOKS = ["on_train_batch_start", "on_train_batch_end"]
 

@@ -19,7 +19,7 @@ from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MAX_MICRO_BATCHES
-from lightning_nanguard.runtime.optimizers import learning_rates
+from lightning_nanguard.runtime.optimizers import has_one_falling_loss, learning_rates
 from lightning_nanguard.step import Phase, Step
 
 
@@ -112,13 +112,10 @@ class StepMonitor:
             self.notices.follow_overflows(self.step_number, reading, plan.verdict)
 
     def note_standing(self) -> None:
-        health, judge = self._history.health, self._judge
-        if (concern := judge.concern(len(self._loop.state.optimizers) > 1)) or health.concern:
-            health.note_concern(concern)
-        if health.last_restore is not None and not health.is_back:
-            health.is_back = judge.has_regained_level
+        self._judge.update_health(self._history.health)
 
     def _watch_without_guard(self, reading: Reading, plan: Plan) -> None:
+        self._judge.follows_loss = has_one_falling_loss(self._loop.state.optimizers)
         self._judge.observe(self.step_number, reading, plan)
         if reading.weight_squares is not None:
             squares = zip(self.meter.weights.items(), reading.weight_squares, strict=False)
@@ -140,7 +137,6 @@ class StepMonitor:
                 self.timeline.add_nonfinite_weights(self.step_number, state.weights)
 
     def mark_spike(self) -> None:
-        self._history.health.note_trouble(self.step_number)
         if self.timeline:
             self.timeline.mark(self.step_number, events.SPIKE)
 
@@ -151,10 +147,9 @@ class StepMonitor:
 
     def log(self, reading: Reading, plan: Plan) -> None:
         """Log the step that was just counted."""
-        self.note_standing()
         was_blown_up = self._is_blown_up
-        self._is_blown_up = plan.is_applied and self._judge.levels.is_blown_up(reading.loss)
-        if self._is_blown_up and not (was_blown_up or reading.bad_loss) and len(self._loop.state.optimizers) == 1:
+        self._is_blown_up = plan.is_applied and self._judge.state.levels.is_blown_up(reading.loss)
+        if self._is_blown_up and not (was_blown_up or reading.bad_loss) and self._judge.follows_loss:
             self.mark_spike()  # It may be over at once, and leave a model that learns nothing more.
         try:
             self._log(reading, plan.verdict)
@@ -191,11 +186,13 @@ class StepMonitor:
     def flush(self, status: str = "running") -> None:
         if status != "running":
             self._check_state(alone=status != "finished")  # After an exception the other ranks may not be here.
+        self.note_standing()
         if self.timeline:
             health = self._history.health
-            health.lr_factor = self._judge.lr_factor
             with suppress(Exception):  # A rate may be a tensor on a device that has failed.
-                rate = max(max(learning_rates(each)) for each in self._loop.state.optimizers) * health.lr_factor
+                rate = max(max(learning_rates(each)) for each in self._loop.state.optimizers)
                 health.rate = rate if math.isfinite(rate) else None
             with self._loop.console.attempt("write the NanGuard tab's data"):
                 self.timeline.flush(status, self._error)
+        if status != "running":
+            self._loop.loggers.close()

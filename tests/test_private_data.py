@@ -244,4 +244,4 @@ def test_a_remote_log_folder_is_not_flushed_in_the_step(monkeypatch):
         fit(Model(), make_batches(9, {2: "input", 4: "input", 6: "input"}), *callbacks, logger=logger)
         return len(calls)
 
-    assert flushes(NanGuardCallback()) == flushes()
+    assert flushes(NanGuardCallback()) == flushes() + 1  # At the end.

@@ -10,8 +10,10 @@ from typing_extensions import override
 from lightning_nanguard.callbacks.base import StepCallback, runs_on_xla
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.formats import run_state
+from lightning_nanguard.core.policy import Policy, replaces_samples
 from lightning_nanguard.core.records import Incident, Stage, Stats
+from lightning_nanguard.core.run_state import RunState
 from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.integration import internals
 from lightning_nanguard.integration.adapters import GuardedFit
@@ -65,6 +67,7 @@ class NanGuardCallback(StepCallback):
     """
 
     _attachments = ("_fit", "_evaluation", "_loaders")
+    _policy_type = Policy
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class NanGuardCallback(StepCallback):
         keywords = {name: value for name, value in locals().items() if name in config.Config.model_fields}
         super().__init__()
         self._config = config.validate(keywords, type(self).__name__)
-        self._policy, self._sample_id = Policy(self._config), sample_id
+        self._run, self._sample_id = RunState(), sample_id
         self._evaluation: GuardedEvaluation | None = None
         self._loaders: LoaderTracker | None = None
 
@@ -142,7 +145,7 @@ class NanGuardCallback(StepCallback):
             Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
 
     def _samples_to_avoid(self) -> BadSamples | None:
-        return self._history.bad_samples if self._policy.replaces_samples else None
+        return self._history.bad_samples if replaces_samples(self._config, self._run) else None
 
     def _release_loaders(self) -> None:
         if self._loaders is not None:
@@ -150,17 +153,22 @@ class NanGuardCallback(StepCallback):
             self._loaders = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_config": self._config.model_dump(), "_policy": self._policy.state_dict()}
+        return super().__getstate__() | {
+            "_config": self._config.model_dump(),
+            "_policy": run_state.to_dict(self._run),
+            "_run": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_sample_id": None} | state)
         self._config = config.Config.model_validate(state["_config"])
-        self._policy = Policy(self._config, state["_policy"])
+        self._run = run_state.from_dict(vars(self).pop("_policy"))
 
     @override
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
         notify = self._lead(trainer)
-        return notify and GuardedFit(trainer, self._config, self._history, self._policy, notify, self._loaders)
+        policy = self._policy_type(self._config, self._run)
+        return notify and GuardedFit(trainer, self._config, self._history, policy, notify, self._loaders)
 
     def _lead(self, trainer: pl.Trainer, warns: bool = True) -> Callable[[Incident], None] | None:
         """Of several guards the first acts, and gets a way to tell all of an incident. The others show its totals."""
@@ -177,7 +185,7 @@ class NanGuardCallback(StepCallback):
         return notify
 
     def _follow(self, first: "NanGuardCallback", console: Console) -> None:
-        self._history, self._policy = first._history, first._policy
+        self._history, self._run = first._history, first._run
         if self._config != first._config:
             console.warn(
                 f"there are several guards. The first acts, and the keywords of {type(self).__name__} are ignored."
@@ -219,6 +227,11 @@ class NanGuardCallback(StepCallback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     @override
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._evaluation is not None:
+            self._evaluation.before_means()
+
+    @override
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._evaluation is not None:
             self._evaluation.end()
@@ -241,17 +254,18 @@ class NanGuardCallback(StepCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"policy": self._policy.state_dict()}
+        return super().state_dict() | {"policy": run_state.to_dict(self._run)}
 
     @override
     def _load(self, state_dict: dict[str, Any]) -> None:
         super()._load(state_dict)
-        self._policy = Policy(self._config, state_dict.get("policy"))
+        self._run = run_state.from_dict(state_dict.get("policy", {}))
+        self._history.bad_samples.give_new_chance()
 
     @override
     def _reset(self) -> None:
         super()._reset()
-        self._policy = Policy(self._config)
+        self._run = RunState()
 
 
 def _guards(trainer: pl.Trainer) -> list[NanGuardCallback]:

@@ -14,9 +14,9 @@ from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import bad_samples, incidents
+from lightning_nanguard.core.policy import ScanPolicy
 from lightning_nanguard.core.records import Incident, TrainingHaltedError
 from lightning_nanguard.core.samples import SampleId
-from lightning_nanguard.core.scan_policy import ScanPolicy
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.integration import internals, namespaces, patches
 from lightning_nanguard.runtime import checkpoint_files
@@ -27,6 +27,8 @@ _LEFT_OUT = ("Checkpoint", "EarlyStopping", "Timer", "LearningRateFinder", "Batc
 
 class Scan(NanGuardCallback):
     """With `exits`, the process ends with the scan. `checkpoint` holds the weights to scan with."""
+
+    _policy_type = ScanPolicy
 
     def __init__(
         self, root: str, sample_id: SampleId | None, checkpoint: dict[str, Any] | None = None, exits: bool = False
@@ -49,11 +51,6 @@ class Scan(NanGuardCallback):
         patches.leave_no_results(ExitStack(), trainer)  # This Trainer is not used again.
         super().setup(trainer, pl_module, stage)
         self._reset()
-
-    @override
-    def _reset(self) -> None:
-        super()._reset()
-        self._policy = ScanPolicy(self._config)
 
     @override
     def on_load_checkpoint(

@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 MAX_FILE_BYTES = 1_000_000
+_PROBLEMS_SHOWN = 5
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -65,10 +66,6 @@ class Config(BaseModel):
         return self.action != "warn"
 
     @property
-    def acts_on_spikes(self) -> bool:
-        return self.intervenes and self.rollback_on_spike is not False
-
-    @property
     def may_replace_samples(self) -> bool:
         return self.on_bad_samples != "skip_step" and self.diagnose and self.intervenes
 
@@ -78,11 +75,17 @@ class Config(BaseModel):
 
 
 def validate(values: Mapping[Any, Any], source: str) -> Config:
-    """Build a `Config`, or raise a `ValueError` that names `source` and every bad key."""
+    """Build a `Config`, or raise a `ValueError` that names `source` and the first bad keys."""
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise ValueError(f"{source}: " + "; ".join(map(_describe, error.errors()))) from None
+        problems = error.errors()
+        said = [_describe(problem) for problem in problems[:_PROBLEMS_SHOWN]]
+        if len(problems) > len(said):
+            said.append(f"and {len(problems) - len(said):,} more problems")
+        if any(each.endswith("`") for each in said):  # An unknown key that resembles none.
+            said.append(f"the keys are {', '.join(Config.model_fields)}")
+        raise ValueError(f"{source}: " + "; ".join(said)) from None
     for name in re.findall(r"\$\{?(\w+)", config.dirpath or ""):
         if not os.environ.get(name):
             raise ValueError(f"{source}: `dirpath` uses the environment variable {name}, which is not set")
@@ -92,9 +95,8 @@ def validate(values: Mapping[Any, Any], source: str) -> Config:
 def _describe(problem: Mapping[str, Any]) -> str:
     key = str(problem["loc"][0])
     if key not in Config.model_fields:
-        near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
-        hint = f"did you mean `{near[0]}`?" if near else f"the keys are {', '.join(Config.model_fields)}"
-        return f"unknown key `{key:.80}`; {hint}"
+        near = difflib.get_close_matches(key[:80].lower(), Config.model_fields, n=1)
+        return f"unknown key `{key:.80}`" + (f"; did you mean `{near[0]}`?" if near else "")
     value = problem["input"]
     # Aliases let a few lines of YAML stand for a list that is too large to print.
     shown = f"a {type(value).__name__}" if isinstance(value, list | dict) else f"{value!r:.80}"
@@ -110,9 +112,16 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"duplicate key `{key.value}`", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key `{key.value:.80}`", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads `010` as 8, and `1:30` as 90."""
+        return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -128,7 +137,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = str(error).replace('in "<byte string>", ', "at ")
         hint = "\nThis holds a non-breaking space; type a plain one." if "\xa0" in problem else ""
-        raise ValueError(f"{path}: {problem}{hint}") from None
+        raise ValueError(f"{path}: {problem:.1000}{hint}") from None
     if values is None:
         return {}
     if not isinstance(values, dict):

@@ -30,6 +30,10 @@ class Health:
     """How many faults were in the loss alone."""
     concern: tuple[int, str] | None = None
     """What the policy holds to be wrong now, and since which step."""
+    warning: tuple[int, str] | None = None
+    """What is true of the loss and may be bad, and since which step."""
+    losses: tuple[float, float, float] | None = None
+    """The first, the best and the last."""
     nonfinite_state: tuple[int, str] | None = None
     """Since which step, and what."""
     last_restore: int | None = None
@@ -37,6 +41,7 @@ class Health:
     """Whether the loss has regained its level since then."""
     halt_reason: str = ""
     halt_checkpoint: str | None = None
+    good_checkpoint: str | None = None
     lr_factor: float = 1.0
     rate: float | None = None
     """The highest learning rate in use, with that factor."""
@@ -49,12 +54,9 @@ class Health:
             self.harmless += 1
             self.note_first_trouble(step)
 
-    def note_concern(self, concern: tuple[int, str] | None) -> None:
-        """`concern` says for how many steps it has lasted, and what it is."""
-        if concern is not None:
-            since = self.concern[0] if self.concern else max(0, self.last_step - concern[0] + 1)
-            concern = since, concern[1]
-        self.concern = concern
+    def since(self, earlier: tuple[int, str] | None, now: tuple[int, str] | None) -> tuple[int, str] | None:
+        """Turn the number of steps for which something has lasted into the step at which it began."""
+        return now and (earlier[0] if earlier else max(0, self.last_step - now[0] + 1), now[1])
 
     def note_first_trouble(self, step: int, cause: str = "") -> None:
         self.first_trouble = step if self.first_trouble is None else min(step, self.first_trouble)
@@ -76,7 +78,7 @@ class Health:
         self.note_first_trouble(self.concern[0] if self.concern else step)
         self.note_trouble(step)
         self.last_restore, self.is_back, self.cause = step, False, cause or self.cause
-        self.concern = self.nonfinite_state = None
+        self.concern = self.warning = self.nonfinite_state = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,14 @@ def _ongoing(health: Health, totals: Mapping[str, int], status: str) -> Assessme
 
 
 def _past(health: Health, totals: Mapping[str, int]) -> Assessment:
+    went = "from {0} to {2}".format(*map(wording.number, health.losses)) if health.losses else ""
+    if health.warning is not None:
+        since, what = health.warning
+        title = what[0].upper() + what[1:]
+        if what.endswith("not fallen"):
+            return Assessment("fair", title, f"it went {went}")
+        saved = health.good_checkpoint and f"the best snapshot is in {health.good_checkpoint}"
+        return Assessment("fair", f"{title} since step {since:,}", saved or "", since)
     if (restore := health.last_restore) is not None:
         if health.is_back:
             return Assessment("fair", "Recovered", f"the loss is back at its level from before step {restore:,}")
@@ -136,11 +146,13 @@ def _past(health: Health, totals: Mapping[str, int]) -> Assessment:
     if health.harmless:
         title = f"Non-finite loss on {wording.count(health.harmless, 'step')}"
         return Assessment("fair", title, "the gradients were finite, and the updates were applied")
-    if health.last_trouble is not None:
-        return Assessment("fair", f"{'Trouble' if health.cause else 'Spike'} at step {health.last_trouble:,}")
+    if health.last_trouble is not None and health.cause:
+        return Assessment("fair", f"Trouble at step {health.last_trouble:,}")
     if totals["rollbacks"]:  # The run was resumed from a checkpoint that does not say when.
         return Assessment("fair", wording.count(totals["rollbacks"], "rollback"))
-    return Assessment("good", "Healthy") if totals["steps"] else Assessment("unknown", "No training steps")
+    if not totals["steps"]:
+        return Assessment("unknown", "No training steps")
+    return Assessment("good", "No faults", went and f"the loss went {went}")
 
 
 def further_counts(totals: Mapping[str, int]) -> list[str]:

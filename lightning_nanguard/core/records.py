@@ -111,8 +111,6 @@ class Diagnosis:
     """Whether every micro-batch that holds one has a stand-in, on every rank."""
     is_repeated: bool = False
     """Whether it only gives the last cause again."""
-    left_out: int = 0
-    """How many samples were left out of validation for it."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +121,14 @@ class Outcome:
     text: str
     is_notable: bool = False
     """Whether it is more than the usual skip."""
+    is_news: bool = False
+    """Whether it is told every time."""
     worth_saving: bool = True
     """Whether the model now holds a state from which training could go on."""
     weights_are_lost: bool = False
     reason: str = ""
+    left_out: int = 0
+    """How many samples it kept out of a validation's means."""
     topic: str = ""
     """What is notable is told once for each incident and topic. By default that is the action."""
 

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lightning_nanguard.core.formats.stored_policy import StoredLevels
 from lightning_nanguard.core.levels import LOSS_WINDOW, Levels
 
+BATCHES_REPLAYED = 5
 _AS_GOOD = 0.05
 
 
@@ -19,7 +19,7 @@ class RestorePoint:
     """On the loggers' axis: the first step that is not in the snapshot."""
     updates: int
     """How many updates led here, without those that were rolled back."""
-    levels: StoredLevels = field(default_factory=StoredLevels)
+    levels: Levels = field(default_factory=Levels)
     losses: list[float] = field(default_factory=list)
     """Of the first steps that were applied to it."""
 
@@ -42,6 +42,8 @@ class Answer:
     best: RestorePoint | None = None
     present_loss: float = math.nan
     best_loss: float = math.nan
+    has_grown: bool = False
+    """Without a replay, whether the weights have just grown tenfold."""
 
 
 class RestorePoints:
@@ -52,8 +54,8 @@ class RestorePoints:
         self.updates = 0
         """How many led to the present weights."""
 
-    def add(self, step: int, levels: StoredLevels) -> RestorePoint:
-        self.kept.append(RestorePoint(step, self.updates, levels))
+    def add(self, step: int, levels: Levels) -> RestorePoint:
+        self.kept.append(RestorePoint(step, self.updates, levels.copy()))
         return self.kept[-1]
 
     def count_update(self, loss: float) -> None:
@@ -67,6 +69,13 @@ class RestorePoints:
         point = next((point for point in self.kept if point is not spared), spared)
         self.kept.remove(point)
         return point
+
+    def lowest(self, levels: Levels) -> RestorePoint | None:
+        """The newest within a spread of the lowest level. If that looks lost too, only the start is any good."""
+        lowest = min((point.level for point in self.kept), default=math.inf)
+        if lowest < math.inf and not levels.is_lost(lowest):
+            return [point for point in self.kept if point.level <= lowest + levels.spread][-1]
+        return next((point for point in self.kept if not point.updates and not point.levels.lost_for), None)
 
     def forget_levels(self) -> None:
         """The task has changed, so earlier losses are no match for those to come."""
@@ -88,8 +97,10 @@ class RestorePoints:
         passed = {point: loss for point, loss in losses.items() if loss is not None and loss < math.inf}
         if present is not None and passed:
             lowest = min(passed.values())
-            best = [point for point, loss in passed.items() if loss <= lowest + _AS_GOOD * abs(lowest)][-1]
-            return Answer(levels.is_lost(present, lowest), best, present, passed[best])
+            as_good = [point for point, loss in passed.items() if loss <= lowest + _AS_GOOD * abs(lowest)]
+            has_died = levels.has_died(present)  # Then the newer ones are on their way there.
+            best = as_good[0 if has_died else -1]
+            return Answer(has_died or levels.is_lost(present, lowest), best, present, passed[best])
         lowest = min((point.level for point in self.kept), default=math.inf)
         usable = [point for point in self.kept if point.losses and not levels.is_lost(point.level, lowest)]
         newest = next(reversed(usable or self.kept[:1]), None)

@@ -69,6 +69,11 @@ class BadSamples:
     def of_loader(self, stage: str, loader: int | None) -> Mapping[Hashable, BadSample]:
         return self._by_loader.get((stage, loader), {})
 
+    def give_new_chance(self) -> None:
+        """After a resume the code may have been mended, so no sample is avoided until it has cost another step."""
+        for sample in self:
+            sample.is_fatal = False
+
     def take_ids_from(self, others: Iterable[BadSample]) -> None:
         for other in others:
             if (sample := self.of_loader(other.stage, other.loader).get(other.key)) is not None:

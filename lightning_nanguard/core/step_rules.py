@@ -4,6 +4,7 @@ import math
 from typing import Protocol
 
 from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.run_state import RunState
 from lightning_nanguard.core.trouble import Gradient, Outlier, Plan, Reading, Verdict
 
 OUTSIZED = 100
@@ -33,67 +34,74 @@ def as_measured(reading: Reading) -> Plan:
         return _PLAIN[Verdict.FAULT]
     if reading.gradients:
         return _PLAIN[Verdict.OVERFLOW if (reading.scale or 1) > 1 else Verdict.FAULT]
+    return _applied(reading)
+
+
+def _applied(reading: Reading) -> Plan:
     return _PLAIN[Verdict.HARMLESS if reading.bad_loss else Verdict.IDLE if reading.is_idle else Verdict.HEALTHY]
 
 
-class StepRules:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._skips = config.action != "warn"
-        self._outsized_in_a_row = 0
-        self._first_scale: float | None = None
-        self._settled_scale: float | None = None
-        """The highest at which a step was applied, since a replay last showed that it had to come down."""
-        self._replays_overflows = False
+def fault(config: Config) -> Plan:
+    return Plan(Verdict.FAULT, skip=config.intervenes, hold_schedulers=config.intervenes)
 
-    def judge(self, reading: Reading, top_norm: float, probes: Probes) -> Plan:
-        """`top_norm` is the highest typical gradient norm so far, or 0 if there is none yet."""
-        if reading.buffers or reading.raised:
-            return self.fault()
-        if reading.skipped_by_scaler:
-            return self._judge_overflow(reading, probes)
-        bound = OUTSIZED * top_norm if top_norm and self._config.acts_on_spikes else math.inf
-        if reading.gradients or reading.grad_norm > min(bound, probes.optimizer_limit):
-            gradient = probes.clipped()
-            if math.isnan(gradient.norm):
-                return self.fault()
-            if (gradient.overflows or gradient.norm > bound) and self._outsized_in_a_row < self._config.patience:
-                return self.fault(outlier=Outlier(gradient, top_norm or None))
-        return _PLAIN[Verdict.HARMLESS if reading.bad_loss else Verdict.IDLE if reading.is_idle else Verdict.HEALTHY]
 
-    def fault(self, outlier: Outlier | None = None, scale: float | None = None, by_clipping: bool = False) -> Plan:
-        """`scale` is the one at which a replay failed too."""
-        put_back = None if scale is None else self._settled_scale or self._first_scale
-        return Plan(Verdict.FAULT, self._skips, self._skips, outlier, scale, put_back, by_clipping)
+def heeds_spikes(config: Config, state: RunState) -> bool:
+    """By default only a run that has been rolled back is touched for what is finite."""
+    return state.has_rolled_back if config.rollback_on_spike is None else config.rollback_on_spike
 
-    def _judge_overflow(self, reading: Reading, probes: Probes) -> Plan:
-        scale, floor = reading.scale or 0, self._config.min_loss_scale
-        self._first_scale = self._first_scale or scale
-        if not scale > floor * (1 + 1e-6):  # The scaler rounds the floor to fp32.
-            return self.fault()
-        has_sunk = scale <= max(1, (self._settled_scale or 0) / _SUNK)
-        if has_sunk or self._replays_overflows or reading.bad_loss:
-            small = max(1, floor) if scale > 1 else floor  # A summed loss may need a scale under 1.
-            fails = probes.fails_at(small)
-            if reading.bad_loss and fails is not False:
-                return self.fault()
-            if fails:
-                self._replays_overflows = True
-                return self.fault(scale=small)
-            if has_sunk and fails is False:
-                self._settled_scale = None
-        hold = self._skips and self._config.hold_scheduler_on_overflow
-        return Plan(Verdict.OVERFLOW, skip=self._skips and not probes.scaler_can_skip, hold_schedulers=hold)
 
-    def observe(self, reading: Reading, plan: Plan, top_norm: float) -> None:
-        """Take note of a step that is over. Only an ordinary gradient ends a streak of outsized ones."""
-        if plan.outlier is not None:
-            self._outsized_in_a_row += 1
-        elif plan.is_applied:
-            if reading.grad_norm <= OUTSIZED * (top_norm or math.inf):
-                self._outsized_in_a_row = 0
-            if reading.scale is not None:
-                self._settled_scale = max(reading.scale, self._settled_scale or 0)
+def judge(config: Config, state: RunState, reading: Reading, probes: Probes, is_trial: bool = False) -> Plan:
+    """`is_trial` says that the optimizer has called its closure again, at weights that it may well reject."""
+    if reading.buffers or reading.raised:
+        return fault(config)
+    if reading.skipped_by_scaler:
+        return _judge_overflow(config, state, reading, probes)
+    usual, bound = state.levels.top_norm, math.inf
+    may_skip = usual and not is_trial and state.outsized_in_a_row < config.patience
+    if may_skip and heeds_spikes(config, state) and config.intervenes:
+        bound = OUTSIZED * usual
+    if reading.gradients or reading.grad_norm > bound or reading.grad_norm > probes.optimizer_limit:
+        gradient = probes.clipped()
+        if math.isnan(gradient.norm):
+            return fault(config)
+        if gradient.overflows or gradient.norm > bound:
+            return fault(config)._replace(outlier=Outlier(gradient, usual or None))
+    return _applied(reading)
 
-    def rolled_back(self) -> None:
-        self._outsized_in_a_row, self._settled_scale = 0, None
+
+def _judge_overflow(config: Config, state: RunState, reading: Reading, probes: Probes) -> Plan:
+    scale, floor = reading.scale or 0, config.min_loss_scale
+    if not scale > floor * (1 + 1e-6):  # The scaler rounds the floor to fp32.
+        return fault(config)
+    has_sunk = scale <= max(1, (state.settled_scale or 0) / _SUNK)
+    fails = None
+    if has_sunk or state.replays_overflows or reading.bad_loss:
+        small = max(1, floor) if scale > 1 else floor  # A summed loss may need a scale under 1.
+        fails = probes.fails_at(small)
+        if reading.bad_loss and fails is not False:
+            return fault(config)
+        if fails:
+            put_back = state.settled_scale or state.first_scale or scale
+            return fault(config)._replace(failed_at_scale=small, set_scale=put_back)
+    return Plan(
+        Verdict.OVERFLOW,
+        skip=config.intervenes and not probes.scaler_can_skip,
+        hold_schedulers=config.intervenes and config.hold_scheduler_on_overflow,
+        needs_lower_scale=has_sunk and fails is False,
+    )
+
+
+def observe(state: RunState, reading: Reading, plan: Plan) -> None:
+    """Take note of a step that is over. Only an ordinary gradient ends a streak of outsized ones."""
+    if plan.outlier is not None:
+        state.outsized_in_a_row += 1
+    elif state.outsized_in_a_row and plan.is_applied and reading.grad_norm <= OUTSIZED * state.levels.top_norm:
+        state.outsized_in_a_row = 0
+    if reading.scale is None:
+        return
+    state.first_scale = state.first_scale or reading.scale
+    state.replays_overflows |= plan.failed_at_scale is not None
+    if plan.needs_lower_scale:
+        state.settled_scale = None
+    elif plan.is_applied:
+        state.settled_scale = max(reading.scale, state.settled_scale or 0)

@@ -43,12 +43,10 @@ def rebuilt(history: History) -> list[Summary]:
         verdict = Verdict.FAULT if bits & events.FAULT else Verdict.OVERFLOW if bits & events.OVERFLOW else None
         health.note_step(step, verdict or Verdict.HEALTHY)
         policy.observe(step, Reading(loss), Plan(verdict or Verdict.HEALTHY))
-        health.note_concern(policy.concern(has_rivals=False))
-        if bits & events.SPIKE:
-            health.note_trouble(step)
         if bits & (events.ROLLBACK | events.HALT):
             health.note_restore(step)
             policy = Policy.watching()
+    policy.update_health(health)
     for incident in history.incidents:
         health.note_first_trouble(incident["step"], incident["title"])
     unknown = {"error": "", "hyperparameters": {}, "longest_gap": _ASSUMED_GAP_SECONDS}

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+
+import torch
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.config import Config
@@ -24,6 +26,8 @@ from lightning_nanguard.runtime import batches, tensors
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.step_state import StepState
+
+_USUAL = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.
 
 
 class EvaluationDiagnoser:
@@ -54,22 +58,31 @@ class EvaluationDiagnoser:
         self._repeats.note(symptom, cause)
         return cause
 
-    def add_samples(
-        self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch, repairs: bool
-    ) -> Diagnosis:
-        """With `repairs`, `micro_batch` gets a `stand_in` without the guilty samples, if a replay of that passes."""
-        usual = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.
-        fault = Fault(replayer=self._replayer, deadline=self._deadline(), usual=usual, fields=fields)
+    def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
+        fault = Fault(replayer=self._replayer, deadline=self._deadline(), usual=_USUAL, fields=fields)
         with self._loop.signals.held():
-            diagnosis = self._samples.find(diagnosis, fault, [micro_batch], repairs=repairs)
-            smaller, micro_batch.stand_in = micro_batch.stand_in, None
-            with suppress(Exception, Interruption):
-                if smaller and self._replayer.run(smaller, ReplayMode(fault.deadline), usual).failure is None:
-                    micro_batch.stand_in = smaller
-            if self._replayer.last_was_altered:  # So that a file that the step overwrites ends with its real results.
-                with suppress(Exception, Interruption):
-                    self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
-        return diagnosis
+            return self._samples.find(diagnosis, fault, [micro_batch])
+
+    def fails_with_any_weights(self, cause: Cause, fields: Sequence[str], micro_batch: MicroBatch) -> bool:
+        """Not if its samples have passed before, or pass with weights that are small and positive."""
+        if cause.phase in ("input", "state", "unknown"):
+            return cause.phase == "input" or (cause.phase == "unknown" and bool(fields))
+        if micro_batch.source is not None and micro_batch.source.has_passed("validate"):
+            return False
+        with self._loop.signals.held(), suppress(Exception, Interruption), ExitStack() as stack:
+            with torch.inference_mode(False):
+                for weight in self._runner.state.weights().values():
+                    if weight.requires_grad and tensors.is_plain(weight):
+                        stack.enter_context(tensors.holding(weight, weight.detach().abs() / 100))
+            change = replace(_USUAL, batch=micro_batch.batch)
+            return self._replayer.run(micro_batch, ReplayMode(self._deadline()), change).failure is not None
+        return False
+
+    def end_with_the_real_step(self, micro_batch: MicroBatch) -> None:
+        """So that a file which the step overwrites holds its real results."""
+        if self._replayer.last_was_altered:
+            with self._loop.signals.held(), suppress(Exception, Interruption):
+                self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
 
     def explain_error(
         self, error: Exception, fields: Sequence[str], micro_batch: MicroBatch

@@ -1,8 +1,9 @@
 """Joins the stages for a validation, test or predict loop."""
 
+import math
 import uuid
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,18 +17,26 @@ from lightning_nanguard.core.records import Cause, Diagnosis, Incident, Outcome,
 from lightning_nanguard.core.trouble import Position, Reading, Trouble
 from lightning_nanguard.diagnosis.evaluation import EvaluationDiagnoser
 from lightning_nanguard.diagnosis.trace.errors import Tie
-from lightning_nanguard.handlers.leaving_out import LeavingOut, size_of, steers_the_run
 from lightning_nanguard.reporting.incidents import Incidents
 from lightning_nanguard.reporting.timeline import Records, Timeline
-from lightning_nanguard.runtime import containers, results, tensors
+from lightning_nanguard.runtime import batches, containers, results, tensors
 from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop, StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch, Recorder
+from lightning_nanguard.runtime.step_state import StepState
 
 _LOGGED = ("evaluation_faults", "left_out_samples")
 _ONLY_REPORTED = Outcome("warn", "Left the values as they are.")
-_LEFT_OUT = Outcome("skip", "Left the guilty samples out of validation, and ran the step on the rest.")
-_BATCH_LEFT_OUT = Outcome("skip", "Left what the batch gave that was not finite out of the validation's means.")
+_LEFT_OUT = Outcome(
+    "skip",
+    "The batch fails whatever the weights, so it is kept out of logged means and metrics.",
+    True,
+    topic="out",
+)
+_BY_THE_MODEL = Outcome(
+    "warn", "Left the values as they are, since the batch may pass with other weights.", True, topic="model"
+)
+_TOO_MANY = Outcome("warn", "Left the values as they are, since over half of the loader fails.", True, topic="half")
 _RAISED = Outcome("warn", "Raised the exception.", is_notable=True)
 
 
@@ -56,7 +65,8 @@ class Reports:
 class EvaluationGuard:
     """Lives for one loop. Ranks may have unequal numbers of batches, so they meet only in `finish`.
 
-    Without `leaving_out` it only reports. With `is_quiet` it reports only an exception that it lets go.
+    Without `before_step` it only reports. `lengths` counts each loader's batches.
+    With `is_quiet` it reports only an exception that it lets go.
     """
 
     def __init__(
@@ -66,18 +76,19 @@ class EvaluationGuard:
         runner: StepRunner,
         history: RunHistory,
         reports: Reports,
-        leaving_out: LeavingOut | None,
+        before_step: StepState | None,
+        lengths: Sequence[float],
         is_quiet: bool,
     ) -> None:
-        self._leaving_out, self._is_quiet, self._catches_errors = leaving_out, is_quiet, config.catch_errors
+        self._before_step, self._is_quiet, self._catches_errors = before_step, is_quiet, config.catch_errors
+        self._lengths, self._failed = lengths, Counter[int]()
+        self.has_left_out = False
         self._loop, self._history, self._reports, self._stage = loop, history, reports, runner.stage
         replays = config.diagnose and runner.stage == "validate"
         self._recorder = Recorder(loop.state, loop.console, for_replay=replays)
-        self._diagnoser = EvaluationDiagnoser(
-            config, loop, runner, history, leaving_out.before_step if leaving_out else None
-        )
+        self._diagnoser = EvaluationDiagnoser(config, loop, runner, history, before_step)
         self._kept: deque[MicroBatch] = deque(maxlen=1)
-        self._waiting: list[Diagnosis] = []
+        self._waiting: list[tuple[Diagnosis, Outcome]] = []
         self._spoiled_metrics: set[str] = set()
         self._faults = 0
         self._first_batch: tuple[list[Tensor], list[int]] | None = None
@@ -86,7 +97,7 @@ class EvaluationGuard:
 
     def record(self, position: Position, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the arguments of a step for a replay, and return those to call it with."""
-        self._recorder.end_step(self._kept, was_applied=self._was_finite and self._stage != "validate")
+        self._recorder.end_step(self._kept, self._was_finite and self._stage != "validate")
         self._was_finite = False
         self._kept.clear()
         if self._is_first:
@@ -95,8 +106,8 @@ class EvaluationGuard:
         elif self._first_batch is not None:
             (given, checksums), self._first_batch = self._first_batch, None
             self._recorder.copies_tensors = tensors.checksums(given) != checksums
-        if self._leaving_out is not None:
-            self._leaving_out.before_step.capture()
+        if self._before_step is not None:
+            self._before_step.capture()
         self._given = containers.tensors_in(arguments[0])
         return self._recorder.record(self._kept, position, arguments, source)
 
@@ -106,13 +117,8 @@ class EvaluationGuard:
             if given := [each for each in containers.tensors_in(batch) if each.is_inference() and not each.is_nested]:
                 self._first_batch, self._recorder.copies_tensors = (given, tensors.checksums(given)), True
 
-    def check(
-        self, output: Any, logged: Mapping[str, Tensor], loader: int | None, may_rerun: bool
-    ) -> MicroBatch | None:
-        """Return a smaller batch to run the step on, if its first run has been undone.
-
-        `loader` is the index of the batch's loader, if there are several.
-        """
+    def check(self, output: Any, logged: Mapping[str, Tensor], loader: int | None) -> None:
+        """`loader` is the index of the batch's loader, if there are several."""
         (kept,) = self._kept
         if kept.iterated and kept.arguments:  # The hooks are a batch behind.
             kept.position = kept.position._replace(batch_idx=kept.arguments[-1][0])
@@ -121,21 +127,16 @@ class EvaluationGuard:
             found = results.find_bad(named)
             if bad := [name for name in found if name not in self._spoiled_metrics]:
                 cause = self._diagnoser.explain(bad, self._recorder.nonfinite_fields([kept]), kept)
-                leaves_out = self._leaving_out is not None and steers_the_run(bad, named)
-                diagnosis = self._with_samples(cause, kept, loader, repairs=leaves_out and may_rerun)
-                if leaves_out:
-                    diagnosis = self._leave_out(diagnosis, kept, loader, raised=False)
-                if not diagnosis.left_out:  # They stay NaN from here on.
+                diagnosis, outcome = self._judge(cause, loader, may_leave_out=any(map(results.is_averaged, bad)))
+                if not outcome.left_out:  # They stay NaN from here on.
                     self._spoiled_metrics.update(filter(results.is_state, bad))
-                self._queue(diagnosis)
-                return kept.stand_in if diagnosis.left_out else None
+                self._queue(diagnosis, outcome)
             self._was_finite = not found
             if kept.source is not None and not found:
                 kept.source.mark_good(self._stage)
-        return None
 
     def catch(self, error: Exception, loader: int | None, may_rerun: bool) -> tuple[MicroBatch, Tie] | None:
-        """Undo a step that a non-finite value made raise, and return its batch.
+        """Leave out a batch that makes the step raise whatever the weights, and return it.
 
         If the exception has to go on its way, put the report on it. The other ranks are elsewhere.
         """
@@ -144,41 +145,44 @@ class EvaluationGuard:
             if not (explained := self._diagnoser.explain_error(error, self._recorder.nonfinite_fields([kept]), kept)):
                 return None
             cause, tie = explained
-            leaves_out = self._leaving_out is not None and self._catches_errors and may_rerun and not kept.iterated
-            diagnosis = self._with_samples(cause, kept, loader, repairs=leaves_out)
-            if tie and leaves_out and (diagnosis := self._leave_out(diagnosis, kept, loader, raised=True)).left_out:
-                self._queue(diagnosis)
+            may_leave_out = tie is not None and self._catches_errors and may_rerun and not kept.iterated
+            diagnosis, outcome = self._judge(cause, loader, may_leave_out)
+            if tie and outcome.left_out:
+                self._queue(diagnosis, outcome)
                 return kept, tie
             with self._loop.ranks.alone():
                 error.add_note(str(self._report(diagnosis, _RAISED)))
                 self._write("failed")
         return None
 
-    def _leave_out(self, diagnosis: Diagnosis, kept: MicroBatch, loader: int | None, raised: bool) -> Diagnosis:
-        assert self._leaving_out is not None
-        size, is_repaired = size_of(kept), kept.stand_in is not None
-        count = diagnosis.guilty_samples if is_repaired else size
-        if not self._leaving_out.allows(loader or 0, kept.position.batch_idx, count / size):
-            return diagnosis
-        if is_repaired or raised:
+    def _judge(self, cause: Cause, loader: int | None, may_leave_out: bool) -> tuple[Diagnosis, Outcome]:
+        (kept,) = self._kept
+        fields, outcome = self._recorder.nonfinite_fields([kept]), _ONLY_REPORTED
+        diagnosis = self._diagnoser.add_samples(self._diagnosis(cause, kept.position, loader), fields, kept)
+        if may_leave_out and self._before_step is not None:
+            self._failed[loader or 0] += 1
+            length = self._lengths[loader or 0]
+            if self._failed[loader or 0] > (length if length < math.inf else max(kept.position.batch_idx + 1, 2)) / 2:
+                outcome = _TOO_MANY
+            elif self._diagnoser.fails_with_any_weights(cause, fields, kept):
+                outcome, self.has_left_out = replace(_LEFT_OUT, left_out=_size_of(kept)), True
+            else:
+                outcome = _BY_THE_MODEL
+        self._diagnoser.end_with_the_real_step(kept)
+        if outcome.left_out:
             self.undo()
-        else:
-            self._leaving_out.before_step.restore_nonfinite()
-        return replace(diagnosis, left_out=count, is_repaired=is_repaired)
+        return diagnosis, outcome
 
     def undo(self) -> None:
-        assert self._leaving_out is not None
-        self._leaving_out.before_step.restore(everything=True)
+        """Take the present batch out of the logged means and the metrics."""
+        assert self._before_step is not None
+        self._before_step.restore_metrics()
 
-    def _queue(self, diagnosis: Diagnosis) -> None:
+    def _queue(self, diagnosis: Diagnosis, outcome: Outcome) -> None:
         if not self._is_quiet:
-            self._waiting.append(diagnosis)
+            self._waiting.append((diagnosis, outcome))
             if self._loop.ranks.size == 1:
                 self._report_waiting()
-
-    def _with_samples(self, cause: Cause, kept: MicroBatch, loader: int | None, repairs: bool) -> Diagnosis:
-        diagnosis = self._diagnosis(cause, kept.position, loader)
-        return self._diagnoser.add_samples(diagnosis, self._recorder.nonfinite_fields([kept]), kept, repairs)
 
     def _diagnosis(self, cause: Cause, position: Position, loader: int | None) -> Diagnosis:
         which = None if loader is None else f"dataloader_idx {loader}"
@@ -190,9 +194,8 @@ class EvaluationGuard:
         if not self._faults:
             with self._loop.console.attempt("check the logged values"):
                 bad = results.find_bad(aggregates)
-                self._waiting += [
-                    self._diagnosis(self._diagnoser.explain_aggregate(n), position, None) for n in bad[:1]
-                ]
+                for cause in map(self._diagnoser.explain_aggregate, bad[:1]):
+                    self._waiting.append((self._diagnosis(cause, position, None), _ONLY_REPORTED))
             self._report_waiting(limit=1)
         if self._faults:
             self._write(status)
@@ -201,11 +204,10 @@ class EvaluationGuard:
 
     def _report_waiting(self, limit: int | None = None) -> None:
         mine, self._waiting = self._waiting, []
-        found = [diagnosis for waiting in self._loop.ranks.gather(mine) for diagnosis in waiting]
-        for diagnosis in sorted(found, key=lambda each: each.position)[:limit]:
-            self._history.left_out_samples += diagnosis.left_out
-            left_out = _LEFT_OUT if diagnosis.is_repaired else _BATCH_LEFT_OUT
-            self._report(diagnosis, left_out if diagnosis.left_out else _ONLY_REPORTED)
+        found = [each for waiting in self._loop.ranks.gather(mine) for each in waiting]
+        for diagnosis, outcome in sorted(found, key=lambda each: each[0].position)[:limit]:
+            self._history.left_out_samples += outcome.left_out
+            self._report(diagnosis, outcome)
 
     def _report(self, diagnosis: Diagnosis, outcome: Outcome) -> Incident:
         self._faults += 1
@@ -224,3 +226,9 @@ class EvaluationGuard:
         if reports.timeline:
             with self._loop.console.attempt("write the NanGuard tab's data"):
                 reports.timeline.flush(status)
+
+
+def _size_of(kept: MicroBatch) -> int:
+    parts = kept.source.known_parts if kept.source else []
+    is_collated = len(parts) == 1 and parts[0].loader.collates
+    return len(parts[0].keys or ()) if is_collated else batches.length(kept.batch) or 1

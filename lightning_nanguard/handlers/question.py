@@ -2,11 +2,13 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
-from lightning_nanguard.core.policy import BATCHES_REPLAYED, Policy
-from lightning_nanguard.core.restore_points import Answer, RestorePoint
+from lightning_nanguard.core.policy import Policy
+from lightning_nanguard.core.restore_points import BATCHES_REPLAYED, Answer, RestorePoint
 from lightning_nanguard.diagnosis.diagnoser import Diagnoser
+from lightning_nanguard.measure.meter import Meter
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.runtime.loop import Loop
 
@@ -14,27 +16,24 @@ from lightning_nanguard.runtime.loop import Loop
 class Question:
     """All ranks call each method together, and get the same answer."""
 
-    def __init__(self, loop: Loop, policy: Policy, diagnoser: Diagnoser, snapshots: Snapshots) -> None:
+    def __init__(self, loop: Loop, policy: Policy, diagnoser: Diagnoser, snapshots: Snapshots, meter: Meter) -> None:
+        self._meter = meter
         self._loop, self._policy, self._diagnoser, self._snapshots = loop, policy, diagnoser, snapshots
         self.last: Answer | None = None
         """The answer for the present weights, if there is one. An update makes it stale."""
 
-    @property
-    def has_rivals(self) -> bool:
-        """With several optimizers, one loss may rise because another falls."""
-        return len(self._loop.state.optimizers) > 1
-
     def ask(self, state_is_finite: bool = True) -> Answer:
-        levels, points = self._policy.levels, self._snapshots.points
+        levels, points = self._policy.state.levels, self._snapshots.points
         self._diagnoser.start_clock()
         if not state_is_finite and len(points.kept) <= 1:
             return Answer(True, next(iter(points.kept), None))
         present = self._replay(None) if state_is_finite else math.inf
-        is_about_faults = not (levels.lost_for or self._policy.doubling_did_harm)
-        if present is not None and is_about_faults and not self._looks_lost(present):
+        if present is not None and not levels.lost_for and not self._looks_lost(present):
             self.last = Answer(False, present_loss=present)
         else:
             self.last = points.ask(levels, partial(self._replay, whole=present == math.inf), present)
+        if self.last.is_lost is None:
+            self.last = replace(self.last, has_grown=bool(self._meter.weight_norms.sudden_growth()))
         return self.last
 
     def suspect(self) -> Answer:
@@ -47,11 +46,11 @@ class Question:
         return self.last
 
     def _looks_lost(self, loss: float) -> bool:
-        return loss == math.inf or (not self.has_rivals and self._policy.levels.is_lost(loss))
+        return loss == math.inf or (self._policy.follows_loss and self._policy.state.levels.is_lost(loss))
 
     def _replay(self, point: RestorePoint | None, whole: bool = False, batches: int = BATCHES_REPLAYED) -> float | None:
         """Where the present state fails outright, its buffers may be why. Then the `whole` snapshot is tried."""
         loss = self._diagnoser.try_weights(
             self._snapshots.swapped_in(point, whole) if point else nullcontext(), batches
         )
-        return 0.0 if self.has_rivals and loss is not None and loss < math.inf else loss
+        return 0.0 if not self._policy.follows_loss and loss is not None and loss < math.inf else loss

@@ -116,13 +116,12 @@ class LightningCheckpoints:
         writers = (saver for saver in self._savers if saver.dirpath and (saver.save_top_k or saver.save_last))
         return next((os.fspath(saver.dirpath) for saver in writers), None)
 
-    def write_halt(self, name: str) -> str | None:
-        """Write a checkpoint on all ranks together. Return its path or, if there is none, the last one written."""
+    def write(self, name: str, as_last: bool = False) -> str | None:
         if (folder := self.folder or self._own_folder) is None:
-            return self.last_resumable()
+            return None
         saver, strategy = self._savers[0] if self._savers else ModelCheckpoint, self._trainer.strategy
         # `ckpt_path="last"` takes the newest file whose name begins and ends so.
-        path = files.join(folder, f"{saver.CHECKPOINT_NAME_LAST}-halt-{name}{saver.FILE_EXTENSION}")
+        path = files.join(folder, f"{saver.CHECKPOINT_NAME_LAST}-" * as_last + name + saver.FILE_EXTENSION)
         plugin: Any = strategy.checkpoint_io
         is_async = is_a(plugin, "AsyncCheckpointIO")
         if is_async:  # It would fail too late to be caught. Its earlier files must also be older than this one.
@@ -152,10 +151,8 @@ class LightningCheckpoints:
             guarded(files.remove, target)
         if not self._ranks.any(bool(failures)):
             return path
-        self._console.unguarded(
-            "halt checkpoint", f"could not write {path} ({failures[0] if failures else 'on another rank'})."
-        )
-        return self.last_resumable()
+        self._console.unguarded(name, f"could not write {path} ({failures[0] if failures else 'on another rank'}).")
+        return None
 
 
 def _records(saver: object) -> dict[str, Any]:

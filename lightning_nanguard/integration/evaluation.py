@@ -11,11 +11,10 @@ from torch import Tensor
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Incident, Stage
-from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, is_replaying
 from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
 from lightning_nanguard.handlers.evaluation import EvaluationGuard, Reports
-from lightning_nanguard.handlers.leaving_out import LeavingOut
-from lightning_nanguard.integration import data_internals, patches
+from lightning_nanguard.integration import internals, patches
 from lightning_nanguard.integration.adapters import GuardedFit
 from lightning_nanguard.integration.errors import is_control_flow, unknown
 from lightning_nanguard.integration.loaders import LoaderTracker, source_of
@@ -48,15 +47,14 @@ class GuardedEvaluation:
         self._status = "finished" if fit is None else "running"
         runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
         reports = Reports.outside_fit(config, self._loop, history, notify) if fit is None else fit.reports
-        leaving_out = None
+        before_step = None
         if trainer.state.fn == "fit" and config.intervenes and config.on_bad_samples != "skip_step":
             before_step = StepState(self._loop.state, LightningLoggedValues(trainer, True), self._loop.console)
             before_step.written.is_looking = False
-            lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-            leaving_out = LeavingOut(before_step, lengths)
-        self._runner, self._is_checked = runner, leaving_out is not None or not trainer.sanity_checking
+        lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._runner, self._leaves_out = runner, before_step is not None
         self._guard = EvaluationGuard(
-            config, self._loop, runner, history, reports, leaving_out, trainer.sanity_checking
+            config, self._loop, runner, history, reports, before_step, lengths, trainer.sanity_checking
         )
         self._may_rerun = True
         self._logged: dict[str, Tensor] = {}
@@ -65,13 +63,11 @@ class GuardedEvaluation:
         self._patches = ExitStack()
         if fit is None:
             self._patches.callback(self._loop.signals.close)
-        self._until_next_batch = self._patches.enter_context(ExitStack())
-        is_within_ddp = leaving_out is not None and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
+        is_within_ddp = self._leaves_out and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
         owner = trainer.lightning_module if is_within_ddp else trainer.strategy
         patches.watch_evaluation(self._patches, trainer, owner, _STEP_METHODS[stage], self._step, self._log)
 
     def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
-        self._until_next_batch.close()
         self._batch_idx, self._loader = batch_idx or 0, dataloader_idx
 
     def _step(self, original: Wrapper, *arguments: Any) -> Any:
@@ -87,22 +83,17 @@ class GuardedEvaluation:
             if is_control_flow(error) or (caught := self._guard.catch(error, loader, self._may_rerun)) is None:
                 raise
         else:
-            if not self._is_checked:
-                return output
-            smaller = self._guard.check(output, self._logged | self._runner.gathered(), loader, self._may_rerun)
-            return output if smaller is None else self._run_on(smaller, original)
-        kept, tie = caught
-        return self._stand_in(kept, tie, original) if kept.stand_in is None else self._run_on(kept.stand_in, original)
-
-    def _run_on(self, smaller: MicroBatch, original: Wrapper) -> Any:
-        patches.end_with_batch(self._until_next_batch, self._trainer, "on_validation_batch_end", smaller.batch)
-        data_internals.set_logged_batch(self._trainer, smaller.batch)
-        return original(smaller.batch, *smaller.arguments)
+            if self._leaves_out or not self._trainer.sanity_checking:
+                self._guard.check(output, self._logged | self._runner.gathered(), loader)
+            return output
+        return self._stand_in(*caught, original)
 
     def _stand_in(self, kept: MicroBatch, tie: Tie, original: Wrapper) -> Any:
         """An output of the usual form that is all NaN. Running the step also makes the collectives that it owes."""
+        contents = ModuleContents(self._trainer.lightning_module)
         with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
             output = original(containers.map_tensors(kept.batch, tensors.fresh_copy), *kept.arguments)
+        contents.restore()
         self._guard.undo()
         return containers.map_tensors(output, unknown)
 
@@ -117,6 +108,11 @@ class GuardedEvaluation:
         self._names.add(name)
         with self._loop.console.attempt("look at a logged value"):
             self._logged |= results.of_logged(name, value)
+
+    def before_means(self) -> None:
+        """Lightning averages the ranks' counts of samples as integers, which is exact only while they are equal."""
+        if self._leaves_out and self._loop.ranks.size > 1 and self._loop.ranks.any(self._guard.has_left_out):
+            internals.count_samples_in_floats(internals.logged_results(self._trainer, validating=True))
 
     def end(self) -> None:
         aggregates = {}

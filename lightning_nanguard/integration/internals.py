@@ -93,6 +93,12 @@ def empty_result(result: Any) -> None:
     result.has_reset, result._forward_cache = False, None
 
 
+def count_samples_in_floats(results: dict[str, Any]) -> None:
+    for result in results.values():
+        if result.is_tensor and result.meta.is_mean_reduction:
+            result.cumulated_batch_size = result.cumulated_batch_size.float()
+
+
 def result_state(result: Any) -> tuple[Any, ...]:
     fields = vars(result)
     return fields.get("value"), fields.get("cumulated_batch_size"), result.has_reset, result._computed
@@ -130,6 +136,19 @@ def logger_prefix(logger: Any) -> str:
 
 def add_summary(logger: Any, summary: Any, step: int) -> None:
     logger.experiment._get_file_writer().add_summary(summary, step)
+
+
+def write_pending(logger: Any) -> None:
+    """For a TensorBoard or CSV logger."""
+    if (writer := logger._experiment) is not None:
+        writer.flush() if hasattr(writer, "flush") else writer.save()
+
+
+def drop_pending(logger: Any) -> None:
+    if hasattr(logger._experiment, "flush"):
+        logger._experiment.all_writers = logger._experiment.file_writer = None  # As when it is closed.
+    else:
+        logger._experiment.metrics.clear()
 
 
 # Weight averaging

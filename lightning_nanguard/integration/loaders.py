@@ -162,7 +162,7 @@ class LoaderTracker:
 
     def _batch_to_device(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         batch = original(*args, **kwargs)
-        if not is_replaying() and (self._trainer.validating or self._avoid() is not None):
+        if not is_replaying() and self._avoid() is not None:
             self._transferred = _marks(batch)
         return batch
 

@@ -49,6 +49,16 @@ class LightningLoggers:
                 else:
                     logger.log_metrics({**common, **tensorboard_only}, step)
 
+    def close(self) -> None:
+        """A write that has failed, as on a full disk, would raise again when Lightning finalizes the logger."""
+        for logger in self._all:
+            if logger in self._boards or is_a(logger, "CSVLogger"):
+                try:
+                    internals.write_pending(logger)
+                except OSError as error:
+                    internals.drop_pending(logger)
+                    self._console.failed(f"log to {type(logger).__name__}", error, "")
+
     def hyperparameters(self) -> dict[str, bool | int | float | str]:
         trainer, found = self._trainer, dict[str, Any]()
         with self._console.attempt("read the hyperparameters"):

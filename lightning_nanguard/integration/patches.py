@@ -15,10 +15,10 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_nanguard.integration import internals
-from lightning_nanguard.integration.patching import Patch, is_patched, without_patches
 from lightning_nanguard.runtime import higher_order_internals, precision
 from lightning_nanguard.runtime.data import internals as loader_internals
 from lightning_nanguard.runtime.internals import is_a
+from lightning_nanguard.runtime.patching import Patch, is_patched, without_patches
 
 Wrapper = Callable[..., Any]
 """Gets the original method, and then the call's arguments."""

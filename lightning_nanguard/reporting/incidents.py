@@ -102,8 +102,6 @@ class Incidents:
         health.note_first_trouble(occurrence.step, headline)
         if occurrence.action in ("rollback", "halt"):
             health.note_restore(occurrence.step, headline)
-        elif incident.cause.phase == "divergence":
-            health.note_trouble(occurrence.step)
         if self._timeline:
             self._timeline.add_event(incident, occurrence)
 
@@ -149,7 +147,7 @@ class Incidents:
         """Return whether the repeat led to a stronger action than before, or to a rollback."""
         action = outcome.action
         stronger = ACTIONS.index(action) > ACTIONS.index(incident.action)
-        news = stronger or action in ("rollback", "halt")
+        news = stronger or outcome.is_news or action in ("rollback", "halt")
         says_more = outcome.is_notable and self._history.is_first_mention(f"{incident._id} {outcome.topic or action}")
         if stronger or (action == incident.action and outcome.is_notable):
             incident.action, incident._outcome = action, outcome.text

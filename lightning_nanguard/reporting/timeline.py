@@ -106,8 +106,8 @@ class Timeline:
         self._events[incident._id].append(
             (step, action, f"{occurrence.describe(incident.stage)}. {occurrence.outcome}")
         )
-        if action in _ACTION_MARKS:
-            self.mark(step, _ACTION_MARKS[action])
+        if action in _ACTION_MARKS or (action, incident.cause.phase) == ("warn", "divergence"):
+            self.mark(step, _ACTION_MARKS.get(action, events.SPIKE))
 
     def is_due(self, step: int) -> bool:
         """Cutting a column short adds one, so the clock waits for its end, or for a while."""

@@ -190,12 +190,6 @@ class Attributes:
         for each in self._modules.values() if self._is_captured else ():
             each.restore(everything)
 
-    def restore_nonfinite(self) -> None:
-        """Those of each module in which the step has made one non-finite."""
-        for each in self._modules.values() if self._is_captured else ():
-            if any(_is_nonfinite(each.table[key]) for key in each.changed()):
-                each.restore(everything=True)
-
     def note_changes(self) -> None:
         """Call this as the step ends. What only hooks between steps set, such as the phase of training, is theirs."""
         for each in self._modules.values() if self._is_captured else ():

@@ -36,7 +36,8 @@ def _memory(tensor: Tensor) -> int | None:
 
 def _of_metric(name: str, metric: Metric) -> dict[str, Tensor]:
     """Inf is no fault in a state that starts from it, as a minimum or a maximum does."""
-    states = {key: state for key, state in metric.metric_state.items() if isinstance(state, Tensor)}
+    latest = {key: state[-1] if type(state) is list and state else state for key, state in metric.metric_state.items()}
+    states = {key: state for key, state in latest.items() if isinstance(state, Tensor)}
     bounds = internals.states_that_start_infinite(metric)
     return {
         f"the state `{key}` of the metric `{name}`": state.nan_to_num(math.nan, 0, 0) if key in bounds else state
@@ -74,3 +75,8 @@ def find_bad(results: Mapping[str, Tensor]) -> list[str]:
 
 def is_state(name: str) -> bool:
     return name.startswith("the state")
+
+
+def is_averaged(name: str) -> bool:
+    """Whether it is a logged value or a metric's state, and so can be taken out of the loop's result."""
+    return name.startswith(("the logged", "the state `"))

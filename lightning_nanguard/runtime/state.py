@@ -72,6 +72,10 @@ class TrainingState:
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
 
+    @property
+    def schedulers(self) -> Sequence[Any]:
+        return ()
+
     def averages(self) -> dict[str, Tensor]:
         """The tensors of EMA and SWA."""
         return {}

@@ -167,12 +167,6 @@ class StepState:
         self.restore_communication_memory()
         self.restore_metrics()
 
-    def restore_nonfinite(self) -> None:
-        """Put back only the attributes, metrics and logged values that the step has made non-finite."""
-        with self._console.attempt("put back the modules' attributes"):
-            self.attributes.restore_nonfinite()
-        self.restore_metrics(only_nonfinite=True)
-
     def put_back_buffers(self, names: Collection[str]) -> list[str]:
         """Restore those of them that hold NaN and are no layer's statistics, and return their names."""
         modules, done = dict(state.named_modules(self._training.model)) if names else {}, []

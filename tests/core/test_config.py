@@ -153,3 +153,20 @@ def test_keywords_are_checked_like_the_file():
         NanGuardCallback(rollback_lr_factor=2)
     with pytest.raises(ValueError, match="did you mean `patience`"):
         from_bytes(b"", patiense=2)
+
+
+@pytest.mark.parametrize(("text", "patience"), [("010", 10), ("1_000", 1000), ("0x10", None), ("1:30", None)])
+def test_a_count_is_decimal(text, patience):
+    (path := Path("guard.yaml")).write_text(f"patience: {text}")
+    if patience is None:
+        with pytest.raises(ValueError, match="`patience` should be a valid integer"):
+            read_yaml(path)
+    else:
+        assert read_yaml(path) == {"patience": patience}
+
+
+def test_the_message_for_another_programs_file_is_short():
+    (path := Path("labels.yaml")).write_text("".join(f"class_{index}: {index}\n" for index in range(1000)))
+    with pytest.raises(ValueError, match="and 995 more problems; the keys are action") as raised:
+        read_yaml(path)
+    assert len(str(raised.value)) < 600

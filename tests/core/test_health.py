@@ -11,8 +11,11 @@ RISEN = {"concern": (40, "the loss has risen")}
 @pytest.mark.parametrize(
     ("health", "totals", "status", "level", "text"),
     [
-        ({}, {}, "finished", "good", "Healthy"),
-        ({}, {"overflows": 3, "skipped_steps": 3}, "interrupted", "good", "Healthy"),
+        ({}, {}, "finished", "good", "No faults"),
+        ({}, {"overflows": 3, "skipped_steps": 3}, "interrupted", "good", "No faults"),
+        ({"losses": (2, 1, 1)}, {}, "finished", "good", "No faults: the loss went from 2 to 1"),
+        ({"warning": (9, "most layers get no gradient")}, {}, "finished", "fair", "Most layers get no gradient since"),
+        ({"warning": (0, "the loss has not fallen")}, {"faults": 1}, "finished", "fair", "The loss has not fallen"),
         ({}, {"steps": 0}, "finished", "unknown", "No training steps"),
         ({}, {}, "silent", "fair", "Stopped writing after step 99"),
         ({}, {"steps": 5, "applied": 0}, "running", "fair", "No step was applied yet"),

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from lightning_nanguard.core import step_rules
 from lightning_nanguard.core.config import Config
-from lightning_nanguard.core.step_rules import StepRules
+from lightning_nanguard.core.run_state import RunState
 from lightning_nanguard.core.trouble import Gradient, Reading
 
 BAD_GRADIENT = {"grad_norm": math.nan, "gradients": {"weight": 1.0}}
+SPIKES = {"rollback_on_spike": True}
 BAD_LOSS = {"loss": math.nan, "micro_batch": 0, "ranks": (0,)}
 
 
@@ -37,9 +39,15 @@ class Probes:
         return self.fails
 
 
+def rules_of(has_rolled_back=False, **keywords):
+    return Config(**keywords), RunState(has_rolled_back=has_rolled_back)
+
+
 def judge(rules, step, top_norm=1.0, **probes):
     probes = Probes(step.grad_norm, **probes)
-    rules.observe(step, plan := rules.judge(step, top_norm, probes), top_norm)
+    config, state = rules
+    state.levels.top_norm = top_norm
+    step_rules.observe(state, step, plan := step_rules.judge(config, state, step, probes))
     return plan, probes.replays
 
 
@@ -65,34 +73,35 @@ def judge(rules, step, top_norm=1.0, **probes):
         (BAD_GRADIENT | {"scale": 0.5}, {"fails": False}, {}, "OVERFLOW", False),
         (BAD_GRADIENT | {"scale": 0.5}, {"fails": None}, {}, "OVERFLOW", False),
         (BAD_GRADIENT | {"scale": 1.0}, {"fails": False}, {"min_loss_scale": 1}, "FAULT", True),
-        ({"grad_norm": 100.0}, {}, {}, "HEALTHY", False),
-        ({"grad_norm": 101.0}, {}, {}, "FAULT", True),
-        ({"grad_norm": 101.0} | BAD_LOSS, {}, {}, "FAULT", True),
-        ({"grad_norm": 1e9}, {"after_clipping": 1.0}, {}, "HEALTHY", False),
-        ({"grad_norm": 1e9}, {}, {"rollback_on_spike": False}, "HEALTHY", False),
-        ({"grad_norm": 1e9}, {}, {"action": "warn"}, "HEALTHY", False),
+        ({"grad_norm": 1e19}, {}, {}, "HEALTHY", False),
+        ({"grad_norm": 100.0}, {}, SPIKES, "HEALTHY", False),
+        ({"grad_norm": 101.0}, {}, SPIKES, "FAULT", True),
+        ({"grad_norm": 101.0} | BAD_LOSS, {}, {"has_rolled_back": True}, "FAULT", True),
+        ({"grad_norm": 1e9}, {"after_clipping": 1.0}, SPIKES, "HEALTHY", False),
+        ({"grad_norm": 1e9}, {}, {"rollback_on_spike": False, "has_rolled_back": True}, "HEALTHY", False),
+        ({"grad_norm": 1e9}, {}, {"action": "warn"} | SPIKES, "HEALTHY", False),
         ({"grad_norm": 1e21}, {}, {"rollback_on_spike": False}, "FAULT", True),
     ],
     ids=str,
 )
 def test_one_step(fields, probes, keywords, verdict, skips):
-    plan, _ = judge(StepRules(Config(**keywords)), reading(**fields), **probes)
+    plan, _ = judge(rules_of(**keywords), reading(**fields), **probes)
     assert (plan.verdict.name, plan.skip) == (verdict, skips)
 
 
 def test_no_gradient_is_outsized_before_there_is_a_typical_one():
-    assert not judge(StepRules(Config()), reading(grad_norm=1e9), top_norm=0)[0].skip
+    assert not judge(rules_of(**SPIKES), reading(grad_norm=1e9), top_norm=0)[0].skip
 
 
 def test_outsized_gradients_are_skipped_patience_times_in_a_row_at_most():
-    rules = StepRules(Config(patience=2))
+    rules = rules_of(patience=2, **SPIKES)
     skips = [judge(rules, reading(grad_norm=norm))[0].skip for norm in (1e3, 1e3, 1e3, 1e3, 1, 1e3)]
     assert skips == [True, True, False, False, False, True]
 
 
 def scaled(script, fails, scale=1024.0):
     """`.` is a finite step and `o` an overflow. In the result, `r` is a replay that passed and `R` one that failed."""
-    rules, letters = StepRules(Config()), ""
+    rules, letters = rules_of(), ""
     for letter in script:
         plan, replays = judge(rules, reading(scale=scale, **BAD_GRADIENT if letter == "o" else {}), fails=fails)
         letters += "R" if plan.undo else "r" if replays else letter

@@ -36,6 +36,7 @@ from tests.helpers import (
     sgd,
 )
 
+SPIKES = {"rollback_on_spike": True}
 MARKUP = "<img src=x onerror=alert(1)>"
 LONG = "a sweep over the learning rate, with a long name"
 CULPRITS = {1101: "extra.200", 1102: "extra.7", 1103: "extra.90"}
@@ -133,7 +134,7 @@ def write(folder):
     run("healthy", Model(), make_batches(20))
     run("wide", Wide(), make_batches(100) * 12, guard={"diagnose": False})
     for rate, action in [(0.01, "rollback"), (10, "rollback"), (10, "warn")]:
-        run(f"{LONG} {rate} {action}", Hot(rate), make_batches(200), guard={"action": action})
+        run(f"{LONG} {rate} {action}", Hot(rate), make_batches(200), guard=SPIKES | {"action": action})
     fit(Hot(2), make_batches(5), **board(folder, "unguarded"))
     run("two optimizers", Manual(), make_batches(40, {30: "forward"}))
     run("warned", Model(), make_batches(20), Sabotage([19]), guard={"action": "warn"})

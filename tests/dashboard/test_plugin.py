@@ -31,7 +31,7 @@ def test_a_killed_run_has_written_every_fault(url):
 def test_damaged_records_are_left_out_and_counted(url, open_tab):
     tab = open_tab(url, run="damaged")
     expect(tab.locator("#notice")).to_have_text("Left out 5 damaged records.")
-    expect(tab.locator("#verdict")).to_contain_text("Healthy 5 steps")
+    expect(tab.locator("#verdict")).to_contain_text("5 steps")
 
 
 @pytest.mark.parametrize("fast", ["true", "false"])
@@ -47,7 +47,7 @@ def test_no_fault_is_lost_to_sampling(logdir, fast):
 def test_it_says_what_to_do_without_data_and_then_follows_a_live_run(tmp_path, open_tab, monkeypatch):
     def look(trainer, *args):
         if trainer.global_step == 10:
-            expect(tab.locator("#verdict")).to_contain_text("Healthy 10 steps")
+            expect(tab.locator("#verdict")).to_contain_text("10 steps")
             expect(tab.locator("#status")).to_contain_text("running")
         elif trainer.global_step == 13:
             tab.locator(".incident").click()

@@ -10,8 +10,12 @@ from tests.dashboard.server import expect, shows, wait_for
 pytestmark = pytest.mark.xdist_group("dashboard")
 
 VERDICTS = {
-    "healthy": ("good", "Healthy 20 steps, 0 skipped, 0 faults, 0 overflows, 0 rollbacks", "finished"),
-    "interrupted": ("good", "Healthy 15 steps", "interrupted"),
+    "healthy": (
+        "good",
+        "No faults the loss went .* 20 steps, 0 skipped, 0 faults, 0 overflows, 0 rollbacks",
+        "finished",
+    ),
+    "interrupted": ("good", "No faults .* 15 steps", "interrupted"),
     "killed": ("fair", "Stopped writing after step 307 308 steps, 8 skipped", "silent since"),
     "warned": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),
     "monitored": ("bad", "In trouble since step 19 NaN or Inf in net.4.weight", "finished"),
@@ -21,7 +25,7 @@ VERDICTS = {
     "configure_optimizers": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
     "validation_step": ("bad", "Ended by an exception ZeroDivisionError", "failed"),
     "test_step": ("bad", "Ended by an exception after step 19 ZeroDivisionError.*test", "failed"),
-    "left halted": ("bad", "Halted at step 64 2 faults came in a row", "halted"),
+    "left halted": ("bad", "Halted at step 64 the last 2 steps were faults", "halted"),
     "halted": ("unknown", "Halted at step 64", "halted .*; resumed in resumed"),
     "resumed": ("fair", "Recovered .* 90 steps", "finished"),
     "troubled": ("fair", "Recovered .* before step 221 · 300 steps, .* 3 faults, [1-9].* 1 rollback", "finished"),

@@ -79,28 +79,14 @@ def test_the_first_try_leaves_no_trace(kind, options):
     assert (guard.stats.replaced_samples, guard.stats.skipped_steps) == (12, 0)
 
 
-def test_the_other_samples_count_and_the_stand_in_is_one_that_was_trained_on():
-    model = Reader()
-    with pytest.warns(UserWarning, match=r"stood in for 3 of the 96 that were drawn \(3.1%\)"):
-        guard = train(
-            DataLoader(Table(64, {19: "forward"}), 8, sampler=range(32)), model=model, guard=REPLACE, max_epochs=3
-        )
+def test_the_other_samples_count_and_the_stand_in_is_one_that_was_trained_on(caplog):
+    model, loader = Reader(), DataLoader(Table(64, {19: "forward"}), 8, sampler=range(32))
+    guard = train(loader, model=model, guard=REPLACE, max_epochs=3)
+    assert "stood in for 3 of the 96 that were drawn (3.1%)" in caplog.messages[-1]
     assert model.seen[2:5] == [[*range(16, 24)], [16, 17, 18, 8, 20, 21, 22, 23], [*range(24, 32)]]
     assert sum(19 in batch for batch in model.seen) == 1
     assert (guard.stats.steps, guard.stats.faults) == (12, 1)
     assert "Put good samples in place of the guilty ones" in report(guard)
-
-
-@pytest.mark.parametrize("data", ["same", "mended", "another split"])
-def test_a_resume_swaps_known_samples_out_if_they_are_still_the_same(data):
-    def make(faults, indices):
-        return shuffled(torch.utils.data.Subset(Table(64, faults), indices))
-
-    train(make({5: "input"}, range(32)), saver := ModelCheckpoint(), guard=REPLACE)
-    loader = make({} if data == "mended" else {5: "input"}, range(32, 64) if data == "another split" else range(32))
-    guard = train(loader, model=(model := Reader()), guard=REPLACE, ckpt_path=saver.best_model_path, max_epochs=2)
-    assert (guard.stats.faults, guard.stats.replaced_samples) == (1, 2 if data == "same" else 1)
-    assert (set(loader.dataset.indices) <= {index for batch in model.seen for index in batch}) == (data != "same")
 
 
 def test_where_no_sample_is_to_blame_it_skips():
@@ -202,3 +188,17 @@ def test_a_step_that_refuses_another_sample_is_skipped_in_every_epoch():
 
     guard = train(DataLoader(Table(32, {9: "input"}), 8), model=Pairs(), guard=REPLACE, max_epochs=3)
     assert (named(guard), guard.stats.skipped_steps, guard.stats.replaced_samples) == ([9], 3, 0)
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_after_a_resume_a_bad_sample_gets_a_new_chance(is_mended):
+    class Mended(Reader):
+        def loss(self, batch):
+            return super().loss(batch | {"gate": batch["gate"].clamp(min=0.5)})
+
+    table = Table(32, {5: "forward"})
+    train(shuffled(table), saver := ModelCheckpoint(), guard=REPLACE)
+    model = Mended() if is_mended else Reader()
+    guard = train(shuffled(table), model=model, guard=REPLACE, ckpt_path=saver.best_model_path, max_epochs=4)
+    assert sum(5 in batch for batch in model.seen) == (3 if is_mended else 1)
+    assert (guard.stats.faults, guard.stats.replaced_samples) == ((1, 1) if is_mended else (2, 4))

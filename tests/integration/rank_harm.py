@@ -179,11 +179,31 @@ def a_parameter_that_the_step_writes_to_on_one_rank(rank):
     assert_identical(actual, rank.train(make(), without(made, [3]), max_epochs=2))
 
 
+def a_loss_that_stays_infinite(rank):
+    class Rooted(Syncing):
+        def loss(self, batch):
+            return torch.nn.functional.mse_loss(self.net(batch[0]), batch[1]).sqrt()
+
+    made, guard = rank.batches(50), NanGuardCallback()
+    actual = rank.train(Rooted(), made, guard, Sabotage([34], 1e25))
+    assert_identical(actual[:-1], rank.train(Rooted(), [*made[:32], *made[45:]])[:-1])
+
+
+def a_finite_wreck_leaves_a_good_checkpoint(rank):
+    made, saver = rank.batches(57), ModelCheckpoint(f"wreck-{rank.strategy}", save_top_k=0, save_last=True)
+    actual = rank.train(Syncing(adam), made, NanGuardCallback(), saver, Sabotage([50], 9.0))
+    assert_identical(actual, rank.train(Syncing(adam), made, Sabotage([50], 9.0)))
+    (path,) = Path(saver.dirpath).glob("good-step=32-*")
+    rank.train(Syncing(adam), made[:32], plain := ModelCheckpoint(f"plain-{rank.strategy}"))
+    resumed = rank.train(Syncing(adam), made, NanGuardCallback(), ckpt_path=path, max_epochs=2)
+    assert_identical(resumed[:-1], rank.train(Syncing(adam), made, ckpt_path=plain.best_model_path, max_epochs=2)[:-1])
+
+
 def a_lost_run_is_rolled_back(rank, **keywords):
     def kick(optimizer):
         return LambdaLR(optimizer, lambda step: 300 if step == 37 else 0.1 if step > 37 else 1)
 
-    made, guard = rank.batches(57), NanGuardCallback(**keywords)
+    made, guard = rank.batches(57), NanGuardCallback(rollback_on_spike=True, **keywords)
     actual = rank.train(Syncing(adam, kick), made, guard)
     assert_identical(actual[:-1], rank.train(Syncing(adam), made[:32])[:-1])
     rank.assert_all_agree((guard.stats, list(map(str, guard.incidents))))
@@ -202,6 +222,8 @@ def gradients_that_the_module_cleans(rank):
 
 EVERYWHERE = [
     a_lost_run_is_rolled_back,
+    a_loss_that_stays_infinite,
+    a_finite_wreck_leaves_a_good_checkpoint,
     gradients_that_the_module_cleans,
     a_signal_on_one_rank_during_a_joint_replay,
     an_empty_mean_on_one_rank_is_applied,

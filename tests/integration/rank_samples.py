@@ -62,7 +62,7 @@ def too_many_replaced_samples_halt_every_rank(rank):
 
 
 def an_outlier_on_one_rank(rank):
-    table, guard = Table(320), NanGuardCallback()
+    table, guard = Table(320), NanGuardCallback(rollback_on_spike=True)
     table.y[77] = 1e6
     train(rank, table, guard)
     assert (guard.incidents[0].cause.phase, guard.stats.skipped_steps, guard.stats.rollbacks) == ("outlier", 2, 0)
@@ -70,16 +70,16 @@ def an_outlier_on_one_rank(rank):
 
 
 def samples_are_left_out_of_validation(rank):
-    """One is in a rank's first batch, where DDP sends the buffers. With sharded weights its whole batch goes."""
+    """One is in a rank's first batch, where DDP sends the buffers."""
     data = Table(32, {0: "input", 19: "input"})
     data.gate[0, 0] = -1
     for kind in (Validated, Raising) if rank.strategy == "ddp" else (Validated,):
         trainer = make_trainer(guard := NanGuardCallback(), strategy=rank.new_strategy(), devices=2)
         trainer.fit(model := kind(batch_norm=True), DataLoader(Table(16), 8), DataLoader(data, 8))
         rank.assert_all_agree((score := trainer.callback_metrics["val_loss"].item(), guard.stats))
-        assert (math.isfinite(score), guard.stats.left_out_samples) == (True, 2 if rank.strategy == "ddp" else 16)
+        assert (math.isfinite(score), guard.stats.left_out_samples) == (True, 16)
     if rank.strategy == "ddp":
-        others = default_collate([data[index] for index in range(32) if index not in (0, 19)])
+        others = default_collate([data[index] for index in (*range(1, 16, 2), *range(16, 32, 2))])
         assert (named(guard), score) == ([0, 19], pytest.approx(model.eval().loss(others).item()))
 
 

@@ -1,6 +1,7 @@
 """Scenarios for two gloo ranks. Run as a script, it is one rank that goes through them under one strategy."""
 
 import contextlib
+import io
 import math
 import sys
 import traceback
@@ -32,7 +33,6 @@ from tests.helpers import (
     line_of,
     loader,
     make_batches,
-    ours,
     read_scalars,
     training_state,
     without,
@@ -226,7 +226,7 @@ def one_small_all_reduce_a_step(rank):
 
 
 def a_start_at_which_every_step_fails(rank):
-    with pytest.raises(TrainingHaltedError, match="none of the 4 steps"):
+    with pytest.raises(TrainingHaltedError, match="trained on nothing"):
         rank.train(Syncing(), rank.batches(4, dict.fromkeys(range(4), "forward")), NanGuardCallback(patience=3))
 
 
@@ -278,13 +278,12 @@ def ddp_with_manual_optimization(rank):
 
 def the_tab_has_the_totals_of_the_last_line(rank):
     guard, logger = NanGuardCallback(), TensorBoardLogger("totals", version=0)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
+    with contextlib.redirect_stderr(heard := io.StringIO()):
         rank.train(Syncing(), rank.batches(12, {2: "forward", 9: "input"}), guard, Sabotage([5]), logger=logger)
     if rank.rank == 0:
         totals = records_in(logger, "summary")[-1].header["totals"]
         line = "{steps} steps, {applied} applied and {skipped_steps} skipped; {faults} faults, 0 overflows, {rollbacks}"
-        assert line.format(**totals) in ours(heard)[-1]
+        assert line.format(**totals) in heard.getvalue()
         assert (totals["steps"], totals["faults"], totals["rollbacks"]) == (12, 3, 1)
 
 

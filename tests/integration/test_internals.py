@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -13,7 +14,7 @@ from torch import nn
 
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.integration import internals
-from lightning_nanguard.integration.patching import Patch
+from lightning_nanguard.runtime.patching import Patch
 from tests.helpers import History, Manual, Model, fit, loader, make_batches, make_trainer, read_scalars
 
 
@@ -169,3 +170,25 @@ def test_empty_result_and_later_attributes():
     (trainer := make_trainer()).fit(model := Logs(), loader(make_batches(1)), loader(make_batches(3)))
     assert trainer.callback_metrics["score"] == 1.5
     assert set(internals.LATER_ATTRIBUTES) <= vars(model).keys()
+
+
+@pytest.mark.parametrize("kind", [pl.loggers.TensorBoardLogger, pl.loggers.CSVLogger])
+def test_what_a_logger_has_not_yet_written(kind):
+    (logger := kind("logs")).log_metrics({"kept": 1.0}, 0)
+    internals.write_pending(logger)
+    written = [path.read_bytes() for path in Path(logger.log_dir).iterdir()]
+    internals.drop_pending(logger)
+    logger.finalize("success")
+    assert any(b"kept" in data for data in written)
+
+
+def test_the_count_of_samples_in_a_mean():
+    class Logging(Model):
+        def on_train_epoch_end(self):
+            self.log("mean", 1.0)
+            internals.count_samples_in_floats(results := internals.logged_results(self.trainer))
+            dtypes.extend(internals.result_state(each)[1].dtype for each in results.values())
+
+    dtypes = []
+    fit(Logging(), make_batches(1))
+    assert dtypes == [torch.float32]

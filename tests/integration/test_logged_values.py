@@ -4,7 +4,7 @@ import pytest
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_nanguard import NanGuardCallback
-from tests.helpers import Model, Sabotage, fit, loader, make_batches, ours
+from tests.helpers import Model, Sabotage, fit, loader, make_batches
 
 
 class Logging(Model):
@@ -43,10 +43,10 @@ def test_a_run_without_a_rollback_has_only_its_own_metrics():
 
 
 @pytest.mark.parametrize("kind", [Model, Logging])
-def test_a_sweep_sees_the_rollbacks_and_the_cut(kind, recwarn):
+def test_a_sweep_sees_the_rollbacks_and_the_cut(kind, caplog):
     trainer = fit(kind(), make_batches(8), NanGuardCallback(rollback_lr_factor=0.5), Sabotage([2, 5]), max_epochs=2)
     assert published(trainer) == {"nanguard/rollbacks": 2, "nanguard/lr_factor": 0.5, "nanguard/min_lr_factor": 0.5}
-    assert "2 rollbacks, 5 rolled-back steps. The learning rate was cut to as little as 0.5" in ours(recwarn)[-1]
+    assert "2 rollbacks, 5 rolled-back steps. The learning rate was cut to as little as 0.5" in caplog.messages[-1]
 
 
 def test_a_cut_that_was_lifted_still_shows_also_after_a_resume():

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from lightning_nanguard.integration.patching import Patch
+from lightning_nanguard.runtime.patching import Patch
 
 
 class Greeter:

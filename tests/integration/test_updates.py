@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torchmetrics import CatMetric, MeanSquaredError, RunningMean
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, LossScaleMonitor, NanGuardCallback
-from lightning_nanguard.integration.patching import Patch
+from lightning_nanguard.runtime.patching import Patch
 from tests.helpers import (
     BAD_ROW,
     PRECISIONS,

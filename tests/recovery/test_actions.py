@@ -91,7 +91,7 @@ def test_a_halt_after_the_last_rollback_keeps_the_best_snapshot(diagnose):
     model, history = Model(), History()
     keywords = {"snapshot_every_n_steps": 15, "diagnose": diagnose, "dirpath": "out"}
     error = halted(model, make_batches(50), Sabotage([38, 40, 42, 44]), history, guard=keywords)
-    assert "the limit of 3 rollbacks is reached" in one_line(error)
+    assert "has used up `max_rollbacks=3`" in one_line(error)
     assert_identical(model.state_dict(), history.states[30]["model"])
     assert_identical(torch.load(error.checkpoint_path, weights_only=True)["state_dict"], model.state_dict())
 
@@ -118,16 +118,14 @@ SCHEDULERS = {
 
 
 class Rates(pl.Callback):
-    """The learning rate that each step is scheduled to have, and the one that it gets."""
+    """The share of its own learning rate, which a checkpoint would hold, that each step gets."""
 
     def __init__(self):
         self.factors = {}
 
-    def on_train_batch_start(self, trainer, *args):
-        self.scheduled = trainer.optimizers[0].param_groups[0]["lr"]
-
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.factors[trainer.global_step] = optimizer.param_groups[0]["lr"] / self.scheduled
+        rate, own = optimizer.param_groups[0]["lr"], optimizer.state_dict()["param_groups"][0]["lr"]
+        self.factors[trainer.global_step] = rate / own
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

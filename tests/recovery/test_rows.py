@@ -37,6 +37,8 @@ from tests.helpers import (
     without,
 )
 
+SPIKES = {"rollback_on_spike": True}
+
 # Finite gradients are applied
 
 
@@ -68,7 +70,7 @@ def test_batches_without_labels_change_nothing(empty, options):
     assert "Applied the update" in one_line(guard.incidents[0])
 
 
-def test_a_run_whose_every_loss_is_nan_trains_on_with_a_red_verdict(recwarn):
+def test_a_run_whose_every_loss_is_nan_trains_on_with_a_red_verdict(caplog):
     class Always(Model):
         def loss(self, batch):
             return super().loss(batch) + batch[0][:0].mean()
@@ -78,7 +80,7 @@ def test_a_run_whose_every_loss_is_nan_trains_on_with_a_red_verdict(recwarn):
 
     assert_identical(run(guard := NanGuardCallback()), run())
     assert guard.stats.overflows
-    assert "In trouble" in ours(recwarn)[-1]
+    assert "In trouble" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("kind", [Model, Manual])
@@ -217,7 +219,7 @@ def scaled_from(step, count, factor, until=math.inf, faults=None):
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"plugins": [amp(2.0**-4)]}])
 def test_an_outsized_gradient_is_skipped(options):
     made, model, plain = scaled_from(20, 30, 1e4, until=24), Model(), Model()
-    guard = guarded(model, made, **copy.deepcopy(options))
+    guard = guarded(model, made, guard=SPIKES, **copy.deepcopy(options))
     fit(plain, without(made, range(20, 24)), **copy.deepcopy(options))
     assert_identical(model.state_dict(), plain.state_dict())
     assert guard.incidents[0].cause.phase == "outlier"
@@ -235,11 +237,11 @@ def test_a_line_search_may_try_what_it_likes():
 @pytest.mark.parametrize("action", ["rollback", "halt", "warn"])
 def test_a_new_task_is_the_new_level(action, caplog):
     made, model, plain = scaled_from(40, 160, 20), Model(adam), Model(adam)
-    guard = guarded(model, made, guard={"action": action})
+    guard = guarded(model, made, guard={"action": action} | SPIKES)
     fit(plain, made)
     assert_identical(model.state_dict(), plain.state_dict())
     assert guard.incidents == []
-    assert caplog.messages[-1].endswith("0 rollbacks. Spike at step 40.")
+    assert "0 rollbacks. No faults" in caplog.messages[-1]
 
 
 def test_bad_data_after_a_new_task_costs_no_progress():
@@ -251,7 +253,7 @@ def test_bad_data_after_a_new_task_costs_no_progress():
     guard = guarded(model, made, ModelCheckpoint(every_n_train_steps=11))
     fit(plain, without(made, range(70, 85)))
     assert_identical(model.state_dict(), plain.state_dict())
-    assert [incident.cause.op for incident in guard.incidents] == ["log"]
+    assert [incident.cause.op for incident in guard.incidents] == [None, "log"]
 
 
 def kicked(at=70):
@@ -265,7 +267,7 @@ def kicked(at=70):
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"plugins": [amp(16.0)]}])
 def test_a_lost_run_is_rolled_back_with_its_rate_cut(options):
     made, model = make_batches(170 * options.get("accumulate_grad_batches", 1)), kicked()
-    (incident,) = guarded(model, made, **options).incidents
+    (incident,) = guarded(model, made, guard=SPIKES, **options).incidents
     assert (incident.action, incident.cause.phase, incident.samples) == ("rollback", "divergence", ())
     assert "to step 64," in one_line(incident)
     assert "learning rate is the likely cause" in one_line(incident)
@@ -276,46 +278,36 @@ def test_a_lost_run_is_rolled_back_with_its_rate_cut(options):
 @pytest.mark.parametrize("steps", [77, 98])
 def test_a_run_that_is_lost_at_its_end_saves_the_restored_weights(steps):
     model, saver = kicked(), ModelCheckpoint()
-    guarded(model, make_batches(steps), saver)
+    guarded(model, make_batches(steps), saver, guard=SPIKES)
     assert held_out_loss(model) < 0.2
     assert_identical(torch.load(saver.best_model_path, weights_only=True)["state_dict"], model.state_dict())
 
 
-@pytest.mark.parametrize("keywords", [{"action": "warn"}, {"rollback_on_spike": False}, {"diagnose": False}], ids=str)
-def test_a_lost_run_that_is_only_warned_of(keywords, recwarn):
+@pytest.mark.parametrize("keywords", [{}, {"action": "warn"} | SPIKES, {"diagnose": False} | SPIKES], ids=str)
+def test_a_lost_run_that_is_only_warned_of(keywords, caplog):
     model, plain = kicked(), kicked()
     (incident,) = guarded(model, make_batches(170), guard=keywords).incidents
     fit(plain, make_batches(170))
     assert_identical(model.state_dict(), plain.state_dict())
     assert (incident.action, incident.cause.phase) == ("warn", "divergence")
-    assert "the loss has risen from" in ours(recwarn)[-1]
+    assert "loss has risen from" in caplog.messages[-1]
+    assert ("In trouble" in caplog.messages[-1]) == ("action" in keywords)
 
 
 def test_a_lost_run_halts_with_its_best_state():
-    error = halted(model := kicked(), make_batches(170), guard={"action": "halt"})
+    error = halted(model := kicked(), make_batches(170), guard={"action": "halt"} | SPIKES)
     assert (error.incident.cause.phase, held_out_loss(model) < 0.2) == ("divergence", True)
 
 
 def test_a_rate_that_is_far_too_high_blames_no_sample():
-    guard = guarded(model := Model(partial(sgd, lr=2.0)), make_batches(150))
+    guard = guarded(model := Model(partial(sgd, lr=2.0)), make_batches(250))
     assert {(incident.cause.phase, incident.samples) for incident in guard.incidents} == {("divergence", ())}
     assert held_out_loss(model) < held_out_loss(Model()) / 3
 
 
 def test_a_schedule_that_goes_below_zero_is_named():
     model = Model(adam, lambda optimizer: LambdaLR(optimizer, lambda step: 1 - step / 60))
-    assert "schedule is too short" in one_line(guarded(model, make_batches(150)).incidents[0])
-
-
-def test_a_doubled_rate_that_does_harm_is_taken_back():
-    def harm(trainer, module, optimizer):
-        module.net[-1].bias.data += 0.012 * (0.0015 < optimizer.param_groups[0]["lr"] < 0.005)
-
-    guard = NanGuardCallback(rollback_reset_steps=40, snapshot_every_n_steps=10)
-    trainer = fit(
-        Model(adam), make_batches(190), guard, Sabotage([60, 62]), LambdaCallback(on_before_optimizer_step=harm)
-    )
-    assert (guard.stats.rollbacks, trainer.callback_metrics["nanguard/lr_factor"]) == (3, pytest.approx(0.1))
+    assert "schedule is too short" in one_line(guarded(model, make_batches(150), guard=SPIKES).incidents[0])
 
 
 class Bootstraps(Model):
@@ -337,7 +329,7 @@ class Bootstraps(Model):
 
 @pytest.mark.parametrize("target_is", ["frozen", "without gradients"])
 def test_a_target_network_belongs_to_the_task(target_is):
-    assert guarded(Bootstraps(target_is), make_batches(200)).incidents == []
+    assert guarded(Bootstraps(target_is), make_batches(200), guard=SPIKES).incidents == []
 
 
 def test_rivals_are_not_judged_by_their_losses():

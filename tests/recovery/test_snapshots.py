@@ -20,14 +20,17 @@ def snapshots_of(model, **keywords):
     return Snapshots(Config(**keywords), loop, Attributes(loop.state))
 
 
-def test_the_gaps_between_snapshots_double_up_to_the_interval():
+def test_a_young_run_has_more_snapshots():
     snapshots, taken = snapshots_of(Model()), []
     for step in range(301):
         if snapshots.is_due:
             snapshots.take(step, Levels())
             taken.append(step)
         snapshots.points.count_update(1.0)
-    assert (taken, [point.step for point in snapshots.points.kept]) == ([0, 32, 64, 100, 200, 300], [100, 200, 300])
+    assert (taken, [point.step for point in snapshots.points.kept]) == (
+        [0, 32, 64, 100, 128, 200, 300],
+        [128, 200, 300],
+    )
 
 
 @pytest.mark.parametrize("fits", [0, 1, 2, 3, 9])

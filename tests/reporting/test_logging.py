@@ -168,32 +168,21 @@ def test_an_overflow_that_no_smaller_scale_cures_is_not_explained_away(caplog):
     assert not any("finds its range" in message for message in caplog.messages)
 
 
-def test_the_totals_are_a_warning_only_after_a_fault_or_without_progress(caplog, recwarn):
-    guarded(Model(), make_batches(3))
-    counts = "3 steps, 3 applied and 0 skipped; 0 faults, 0 overflows, 0 rollbacks."
-    assert caplog.messages[-1] == f"NanGuard: {counts} Healthy."
-    assert not ours(recwarn)
-    guarded(Model(), make_batches(3, {1: "input"}))
-    assert "2 applied and 1 skipped; 1 fault," in ours(recwarn)[-1]
-    guarded(Model(), make_batches(3), plugins=[amp(2.0**40)])
-    assert "No step was applied" in ours(recwarn)[-1]
-
-
-def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_rate(recwarn):
+def test_the_last_line_ends_with_the_verdict_and_keeps_the_cut_of_the_learning_rate(caplog):
     guarded(Model(), make_batches(5), Sabotage([4]), guard={"action": "warn"})
-    assert ours(recwarn)[-1].endswith("0 rollbacks. In trouble since step 4: NaN or Inf in net.4.weight.")
+    assert caplog.messages[-1].endswith("0 rollbacks. In trouble since step 4: NaN or Inf in net.4.weight.")
     guarded(Model(), make_batches(30), Sabotage([2, 5]))
-    assert ours(recwarn)[-1].startswith("NanGuard: 30 steps, 28 applied")
-    assert ours(recwarn)[-1].endswith(
+    assert caplog.messages[-1].startswith("NanGuard: 30 steps, 28 applied")
+    assert caplog.messages[-1].endswith(
         "cut to as little as 0.1 of its own. Restored at step 6: the loss was not seen to regain its level."
     )
 
 
-def test_a_loss_that_blew_up_for_a_step_is_not_called_healthy(caplog):
+def test_a_loss_that_blew_up_for_a_step_has_no_part_in_the_verdict(caplog):
     made = make_batches(40)
     made[2][1].mul_(50)
     guarded(Model(adam), made)
-    assert "0 rollbacks. Spike at step 2" in caplog.messages[-1]
+    assert "0 rollbacks. No faults: the loss went from" in caplog.messages[-1]
 
 
 def test_detect_anomaly_gets_a_warning():
@@ -218,3 +207,16 @@ def test_on_incident_hears_of_news_and_not_of_repeats():
     heard = []
     fit(Model(), make_batches(10), Alerting(patience=3), Sabotage([2], 1e30))
     assert heard == [("skip", 1, True), ("rollback", 3, True)]
+
+
+@pytest.mark.parametrize(
+    ("faults", "options", "level", "text"),
+    [
+        ({}, {}, "INFO", "3 steps, 3 applied and 0 skipped; 0 faults, 0 overflows, 0 rollbacks. No faults"),
+        ({1: "input"}, {}, "WARNING", "2 applied and 1 skipped; 1 fault,"),
+        ({}, {"plugins": [amp(2.0**40)]}, "WARNING", "No step was applied"),
+    ],
+)
+def test_the_totals_go_through_the_logger(faults, options, level, text, caplog, recwarn):
+    guarded(Model(), make_batches(3, faults), **options)
+    assert (caplog.records[-1].levelname, text in caplog.messages[-1], ours(recwarn)) == (level, True, [])

@@ -51,11 +51,6 @@ class RowBatchBuilder:
         order = substitute(range(self.size), sorted(slots), iter(()))
         return order and batches.with_rows(self._batch, order)
 
-    def but(self, slots: Collection[int]) -> Any:
-        """A smaller batch, or `None` if nothing is left."""
-        order = [row for row in range(self.size) if row not in slots]
-        return batches.with_rows(self._batch, order) if order else None
-
     def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
         rows = [*slots, *good]
         return batches.with_rows(self._batch, [rows[row % len(rows)] for row in range(self.size)]), self.size
@@ -149,11 +144,6 @@ class SampleBatchBuilder:
     def keys_without(self, slots: Collection[int]) -> list[Keys] | None:
         found = [substitute(keys, self._places(slots, at), self._spares(at)) for at, keys in enumerate(self._keys)]
         return None if None in found else [keys for keys in found if keys is not None]
-
-    def keys_but(self, slots: Collection[int]) -> list[Keys] | None:
-        """Those of a smaller batch, or `None` if nothing is left. Several loaders' samples may go in pairs."""
-        keys = [key for slot, key in enumerate(self._keys[0]) if slot not in slots]
-        return [keys] if keys and len(self._source.parts) == 1 else None
 
     def without(self, slots: Collection[int]) -> Any:
         try:

@@ -69,7 +69,7 @@ class SampleFinder:
     ) -> Diagnosis:
         """`is_certain` says that each of `micro_batches` fails.
 
-        With `repairs`, those that do get a `stand_in`. In training it has other samples, and elsewhere fewer.
+        With `repairs`, those that do get a `stand_in` with other samples.
         """
         cause, key = diagnosis.cause, fold_key(diagnosis.cause)
         has_enough = len(self._history.bad_samples) >= MAX_SAMPLES_LISTED and not repairs
@@ -101,7 +101,7 @@ class SampleFinder:
             diagnosis,
             cause=notes.added_to(cause),
             samples=tuple(replace(sample, is_fatal=is_fatal) for each in found for sample in each.samples),
-            guilty_samples=guilty,
+            guilty_samples=guilty * is_fatal,
             is_repaired=repairs and guilty > 0 and all(each.is_repaired for each in found),
         )
 
@@ -168,7 +168,7 @@ class SampleFinder:
             found.guilty += len(guilty)
             if guilty and repairs:
                 has_good_ones = len(guilty) < builder.size or self._config.on_bad_samples == "replace"
-                keys = builder.keys_without(guilty) if self._stage == "train" else builder.keys_but(guilty)
+                keys = builder.keys_without(guilty)
                 kept.stand_in = builder.repaired(keys) if keys and is_replaceable and has_good_ones else None
                 found.is_repaired &= kept.stand_in is not None
 
@@ -207,7 +207,7 @@ class SampleFinder:
             sample = BadSample(loader=part.number, index=index, ids=ids, origin=origin, dataset_size=size)
             found.samples += [self._completed(sample, part, diagnosis)] if index is not None or ids else []
         if guilty and repairs:
-            repaired = builder.without(guilty) if self._stage == "train" else builder.but(guilty)
+            repaired = builder.without(guilty)
             if can_repair and not test.refuses_others and repaired is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
             found.is_repaired &= kept.stand_in is not None

@@ -58,7 +58,7 @@ def test_a_saturated_classifier_learns_after_the_patch():
     patched = load(path)
     guard, model = train(patched)
     x, _, label, _ = patched.build()[1].dataset.tensors
-    assert not guard.incidents
+    assert not guard.stats.faults
     assert (model.net(x).argmax(1) == label).float().mean() > 0.8
 
 

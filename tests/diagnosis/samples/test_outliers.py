@@ -33,16 +33,14 @@ def test_a_sample_that_would_overflow_adams_state(index, accumulate):
 
 
 @pytest.mark.parametrize("on_bad_samples", ["skip_step", "replace"])
-def test_a_spike_is_a_fault_before_its_update(on_bad_samples):
+def test_a_spike_is_skipped_and_named_but_makes_no_sample_bad(on_bad_samples):
     guard = train(shuffled(with_target(1e6, 77, 90)), guard=SPIKES | {"on_bad_samples": on_bad_samples}, max_epochs=2)
     assert (named(guard), guard.stats.rollbacks) == ([77, 90], 0)
-    assert guard.stats.skipped_steps == (4 if on_bad_samples == "skip_step" else 0)
+    assert (guard.stats.skipped_steps, guard.stats.replaced_samples) == (4, 0)
 
 
-@pytest.mark.parametrize(
-    ("keywords", "options"), [({"rollback_on_spike": False}, {}), ({}, {"gradient_clip_val": 1.0})]
-)
-def test_a_spike_is_left_alone_on_request_and_under_clipping(keywords, options):
+@pytest.mark.parametrize(("keywords", "options"), [({}, {}), (SPIKES, {"gradient_clip_val": 1.0})])
+def test_a_spike_is_left_alone_by_default_and_under_clipping(keywords, options):
     loader = DataLoader(with_target(1e5, 77), 8)
     make_trainer(**options).fit(plain := Reader(optimizer=adam), loader)
     model = Reader(optimizer=adam)
@@ -66,14 +64,14 @@ def test_manual_optimization(clips):
 
 
 def test_wrecked_weights_are_no_outlier():
-    guard = train(shuffled(Table(400)), Sabotage([20], 1e4))
+    guard = train(shuffled(Table(400)), Sabotage([20], 1e4), guard=SPIKES)
     assert ([incident.cause.phase for incident in guard.incidents], guard.stats.rollbacks) == (["divergence"], 1)
 
 
 @pytest.mark.parametrize("diagnose", [True, False])
 def test_a_new_level_of_the_data_costs_patience_steps(diagnose):
     (table := Table(400)).y[160:] *= 1e4
-    guard = train(DataLoader(table, 8), model=Reader(optimizer=adam), guard={"diagnose": diagnose})
+    guard = train(DataLoader(table, 8), model=Reader(optimizer=adam), guard={"diagnose": diagnose} | SPIKES)
     assert (guard.stats.skipped_steps, guard.stats.replaced_samples, guard.stats.rollbacks) == (10, 0, 0)
 
 

@@ -1,16 +1,17 @@
 """Bad samples in the validation of a fit."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader, IterableDataset, Subset
-from torchmetrics import MeanSquaredError
+from torch.utils.data import DataLoader, Subset
+from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 
 from lightning_nanguard import NanGuardCallback
-from tests.helpers import make_trainer, one_line, read_scalars
+from tests.helpers import make_trainer, one_line, read_scalars, sgd
 from tests.samples import Reader, Table, named
 
 
@@ -39,18 +40,10 @@ class Measures(Reader):
         self.error.reset()
 
 
-class Gathers(Reader):
+class Lists(Measures):
     def __init__(self):
         super().__init__()
-        self.losses, self.sizes = [], []
-
-    def validation_step(self, batch, batch_idx):
-        self.losses.append(self.loss(batch))
-        self.sizes.append(len(batch["x"]))
-
-    def on_validation_epoch_end(self):
-        self.log("val_loss", torch.stack(self.losses) @ torch.tensor(self.sizes).float() / sum(self.sizes))
-        self.losses, self.sizes = [], []
+        self.error = SpearmanCorrCoef()
 
 
 def score(model, data, *callbacks, batch_size=8, **options):
@@ -63,45 +56,59 @@ def but(*indices):
     return Subset(Table(32), [index for index in range(32) if index not in indices])
 
 
-@pytest.mark.parametrize("kind", [Logs, Raises, Measures, Gathers])
-@pytest.mark.parametrize(("fault", "batch_size"), [("input", 8), ("forward", 8), ("input", 1)])
-def test_the_score_is_that_of_the_other_samples(kind, fault, batch_size):
+@pytest.mark.parametrize("kind", [Logs, Raises, Measures, Lists])
+@pytest.mark.parametrize("fault", ["input", "forward"])
+def test_the_score_is_that_of_the_other_batches(kind, fault):
     guard, data = NanGuardCallback(), Table(32, {0: fault, 21: fault})
-    if (kind, fault) == (Raises, "forward"):
+    if fault == "forward":
         data.gate[[0, 21], 0] = -1
-    assert score(kind(), data, guard, batch_size=batch_size) == pytest.approx(score(kind(), but(0, 21)))
-    assert (named(guard), guard.stats.left_out_samples) == ([0, 21], 4)
+    assert score(kind(), data, guard) == pytest.approx(score(kind(), but(*range(8), *range(16, 24))))
+    assert (named(guard), guard.stats.left_out_samples) == ([0, 21], 32)
+
+
+def test_the_step_gets_every_row_and_its_outputs_stay_as_they_are():
+    class Keeps(Logs):
+        def validation_step(self, batch, batch_idx):
+            self.kept.append(loss := super().validation_step(batch, batch_idx))
+            return loss
+
+    def run(*callbacks):
+        (model := Keeps()).kept, given = [], []
+        note = LambdaCallback(on_validation_batch_end=lambda *args: given.append((args[2], args[3]["x"])))
+        score(model, Table(32, {21: "input"}), note, *callbacks)
+        return model.kept, given
+
+    torch.testing.assert_close(run(NanGuardCallback()), run(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_batch_that_the_model_gets_wrong_stays_in():
+    class Overconfident(Reader):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", -(self.net(batch["x"]) * self.net(batch["y"].expand(-1, 4))).sigmoid().log().mean())
+
+        def on_fit_start(self):
+            self.net[-1].weight.data *= 100
+
+    guard = NanGuardCallback()
+    assert score(Overconfident(optimizer=partial(sgd, lr=0)), Table(32), guard, batch_size=1) == math.inf
+    assert guard.stats.left_out_samples == 0
+    assert "may pass with other weights" in one_line(guard.incidents[0])
 
 
 def test_checkpoints_and_early_stopping_go_on_and_the_count_is_logged():
     saver, logger, guard = ModelCheckpoint(monitor="val_loss"), TensorBoardLogger("logs"), NanGuardCallback()
     score(Logs(), Table(32, {20: "input"}), guard, saver, EarlyStopping("val_loss"), max_epochs=4, logger=logger)
     assert torch.load(saver.best_model_path, weights_only=True)["global_step"] == 8
-    assert list(read_scalars(logger.log_dir)["nanguard/left_out_samples"].values()) == [1, 2, 3, 4]
-    assert "Left the guilty samples out" in one_line(guard.incidents[0])
+    assert list(read_scalars(logger.log_dir)["nanguard/left_out_samples"].values()) == [8, 16, 24, 32]
+    assert "fails whatever the weights" in one_line(guard.incidents[0])
 
 
-def test_hooks_get_the_batch_that_the_output_belongs_to():
-    sizes = []
-    note = LambdaCallback(on_validation_batch_end=lambda *args: sizes.append(len(args[3]["x"])))
-    score(Logs(), Table(16, {3: "input"}), note, NanGuardCallback(), max_epochs=1)
-    assert sizes == [7, 8] * 2
-
-
-def test_a_stream_has_its_rows_left_out():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return map(Table(32, {21: "input"}).__getitem__, range(32))
-
-    assert score(Logs(), Stream(), NanGuardCallback()) == pytest.approx(score(Logs(), but(21)))
-
-
-def test_without_a_replay_the_whole_batch_is_left_out():
+def test_without_a_replay_a_batch_that_holds_nan_is_left_out():
     guard = NanGuardCallback(diagnose=False)
     assert score(Logs(), Table(32, {21: "input"}), guard) == pytest.approx(score(Logs(), but(*range(16, 24))))
 
 
-@pytest.mark.parametrize("kind", [Logs, Measures, Gathers])
+@pytest.mark.parametrize("kind", [Logs, Measures])
 def test_if_over_half_fails_there_is_no_score(kind):
     assert math.isnan(score(kind(), Table(32, dict.fromkeys(range(17), "input")), NanGuardCallback()))
 
