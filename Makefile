@@ -29,7 +29,7 @@ bench-t5: $(VENV)/.test
 # Weights & Biases offline, and MLflow on files. They are heavy, so CI leaves them out.
 test-loggers: $(VENV)/.test
 	$(INSTALL) --upgrade --target .venvs/loggers wandb mlflow-skinny
-	PYTHONPATH=.venvs/loggers $(BIN)/python -m pytest -q tests/integration/test_loggers.py
+	PYTHONPATH=.venvs/loggers $(BIN)/python -m pytest -q tests/adapters/lightning/test_loggers.py
 
 # The ends of the ranges in pyproject.toml. They download gigabytes, so CI leaves them out.
 test-versions: test-oldest test-newest

@@ -7,6 +7,7 @@ import platform
 import tempfile
 import time
 import warnings
+from functools import partial
 
 import lightning.pytorch as pl
 import torch
@@ -18,7 +19,6 @@ from torch.utils.data import TensorDataset
 from lightning_nanguard.demo.model import CharModel, text_batches
 from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot
 from lightning_nanguard.runtime.attributes import Attributes
-from lightning_nanguard.runtime.side_stream import SideStream
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -92,9 +92,8 @@ def as_dataset(batches):
 
 
 def snapshot_taker(loop):
-    """A function that takes a snapshot into the same storage each time. No step hides any of its time."""
-    snapshot, side = Snapshot(loop, Attributes(loop.state)), SideStream(loop.state.device)
-    return lambda: (snapshot.take(FrozenWeights(), side), side.wait())
+    """A function that takes a snapshot into the same storage each time."""
+    return partial(Snapshot(loop, Attributes(loop.state)).take, FrozenWeights())
 
 
 class TinyMlp(pl.LightningModule):

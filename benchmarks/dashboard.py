@@ -20,10 +20,10 @@ import torch
 from playwright.sync_api import sync_playwright
 
 from benchmarks import common
+from lightning_nanguard.adapters.lightning.loggers import loggers_of
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.trouble import Reading, Verdict
-from lightning_nanguard.integration.loggers import LightningLoggers
 from lightning_nanguard.reporting.activations import LayerValuesWriter
 from lightning_nanguard.reporting.columns import column_width
 from lightning_nanguard.reporting.scalars import Scalars
@@ -37,7 +37,7 @@ def write_run(steps, modules):
     trainer, rng = common.make_trainer("cpu"), np.random.default_rng(0)
     modules = [f"model.layers.{index // 10}.part{index % 10}" for index in range(modules)]
     names = [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
-    loggers = LightningLoggers(trainer, Console(speaks=True))
+    loggers = loggers_of(trainer, Console(speaks=True))
     scalars = Scalars(loggers, history := RunHistory(), scale=True, gradients=True)
     timeline, layers = (
         Timeline(Records(loggers, "a", [], 0), history, {}),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks import common
-from lightning_nanguard.integration.loop import LightningLoop
+from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.measure.gradients import Gradients
 from lightning_nanguard.measure.scan import to_host
 from lightning_nanguard.recovery.snapshot import size_in_bytes
@@ -20,7 +20,7 @@ def scanner(trainer, weights):
     """All that a step does with the gradients: find them, scan them and fetch the norms."""
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    loop = LightningLoop(trainer)
+    loop = loop_of(trainer)
     gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), loop.ranks, loop.console)
     return lambda: gradients.is_current() and to_host([gradients.scan()])
 
@@ -41,7 +41,7 @@ def main():
         each = common.fastest(scanner(trainer, small), 20) / count
         rows.append([f"gradient scan, {count:,} tensors of 256 values", f"{each * 1e6:.2f} µs a tensor"])
 
-    state = (loop := LightningLoop(trainer)).state
+    state = (loop := loop_of(trainer)).state
     source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)
     target = torch.zeros(len(source), pin_memory=device == "cuda")
     copying = ratio(common.snapshot_taker(loop), lambda: target.copy_(source))

@@ -17,12 +17,12 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from benchmarks import common, peers
 from lightning_nanguard import ActivationMonitor, NanGuardCallback
-from lightning_nanguard.integration import internals
-from lightning_nanguard.integration.loop import LightningLoop
+from lightning_nanguard.adapters.lightning import internals
+from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.measure.state_check import StateCheck
 from lightning_nanguard.runtime.patching import Patch
 
-HOOKS = ["on_train_batch_start", "on_train_batch_end"]
+HOOKS = ["on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end"]
 
 
 class Clock:
@@ -66,7 +66,7 @@ def clocked(kind):
 
         def on_train_end(self, trainer, module):
             """Time a snapshot as a long run takes them: a check of the state, then a copy into reused storage."""
-            loop = LightningLoop(trainer)
+            loop = loop_of(trainer)
             check, take = StateCheck(loop.state, loop.ranks, loop.console), common.snapshot_taker(loop)
             self.snapshot_time = common.fastest(lambda: (check.find(), take()), 2)
 

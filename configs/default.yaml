@@ -3,15 +3,15 @@
 # rollback, halt (in place of a rollback, and at `patience`) or warn (only reports).
 action: rollback
 
-# After this many faults in a row, ask whether the weights are to blame.
+# After this many steps in a row with a fault or a non-finite loss, ask whether the weights are to blame.
 patience: 10
 # Halt once over this share of the last fault_window steps was skipped or replaced.
 max_fault_rate: 0.5
 fault_window: 1000
 # The loss scale is clamped to this minimum, at which an overflow is a fault.
 min_loss_scale: 1.0e-4
-# null skips outsized gradients, and rolls back once the loss has looked lost for 75 steps.
-# true does not wait that long, and false only warns of both.
+# true skips outsized gradients, and rolls back a run that has looked lost for 75 steps.
+# null does so only once the run has been rolled back, and false never does.
 rollback_on_spike: null
 
 # Halt after this many rollbacks.
@@ -21,8 +21,8 @@ rollback_lr_factor: 0.1
 # This many applied steps without a rollback double a cut rate, and reset the count of rollbacks.
 rollback_reset_steps: 1000
 
-# Applied steps between snapshots.
-snapshot_every_n_steps: 100
+# Applied steps between snapshots. null is 100, or as many more as keep them within 0.5% of the run's time.
+snapshot_every_n_steps: null
 # Host memory for snapshots, per process. null is a quarter of what is available, and 0 keeps none.
 max_snapshot_gb: null
 

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_nanguard.adapters.explaining import explain
+    from lightning_nanguard.adapters.lightning.reproduce import replay
     from lightning_nanguard.callbacks.activation_monitor import ActivationMonitor
     from lightning_nanguard.callbacks.gradient_monitor import GradientMonitor
     from lightning_nanguard.callbacks.keep_in_float32 import KeepInFloat32
@@ -12,8 +14,6 @@ if TYPE_CHECKING:
     from lightning_nanguard.callbacks.scanning import scan
     from lightning_nanguard.core.records import Cause, Incident, TrainingHaltedError
     from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-    from lightning_nanguard.integration.explaining import explain
-    from lightning_nanguard.integration.reproduce import replay
 
 __all__ = [
     "ActivationMonitor",
@@ -40,9 +40,9 @@ _HOMES = {
     "LossScaleMonitor": "callbacks.loss_scale_monitor",
     "NanGuardCallback": "callbacks.nan_guard",
     "TrainingHaltedError": "core.records",
-    "explain": "integration.explaining",
+    "explain": "adapters.explaining",
     "is_replaying": "diagnosis.replay.sandbox",
-    "replay": "integration.reproduce",
+    "replay": "adapters.lightning.reproduce",
     "scan": "callbacks.scanning",
 }
 

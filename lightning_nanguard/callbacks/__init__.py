@@ -1,3 +1,3 @@
 """The public callbacks, one a file."""
 
-from lightning_nanguard import integration as integration  # It has to be the first to import Lightning.
+from lightning_nanguard.adapters import lightning as lightning  # It has to be the first to import Lightning.

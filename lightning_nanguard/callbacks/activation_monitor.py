@@ -6,12 +6,12 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
+from lightning_nanguard.adapters.lightning import internals
+from lightning_nanguard.adapters.lightning.loggers import loggers_of
 from lightning_nanguard.callbacks.base import Callback
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-from lightning_nanguard.integration import internals
-from lightning_nanguard.integration.loggers import LightningLoggers
 from lightning_nanguard.measure.activations import Probe, observable_modules
 from lightning_nanguard.reporting import activations
 from lightning_nanguard.reporting.timeline import Records
@@ -70,7 +70,7 @@ class ActivationMonitor(Callback):
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._next_step = internals.logger_step(trainer)
-        loggers = LightningLoggers(trainer, self._console)
+        loggers = loggers_of(trainer, self._console)
         if loggers.has_tensorboard:
             self._writer = activations.LayerValuesWriter(Records(loggers, uuid.uuid4().hex[:12], [], self._next_step))
 

@@ -1,17 +1,17 @@
 """What the callbacks have in common."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import lightning.pytorch as pl
+from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_nanguard.adapters.lightning import crashes, internals, namespaces
+from lightning_nanguard.adapters.lightning.fit import GuardedFit, MonitoredFit
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
-from lightning_nanguard.integration import crashes, internals, namespaces
-from lightning_nanguard.integration.adapters import MonitoredFit
-from lightning_nanguard.integration.loop import LightningLoop
-from lightning_nanguard.monitor import StepMonitor
 from lightning_nanguard.runtime.internals import is_a
 
 if TYPE_CHECKING:
@@ -41,14 +41,17 @@ class Callback(_BothCallbacks):
         )
 
 
-class StepCallback(Callback):
+Fit = TypeVar("Fit", MonitoredFit, GuardedFit)
+
+
+class StepCallback(Callback, Generic[Fit]):
     """Forwards the hooks of a fit to an adapter, and keeps the run's totals through a checkpoint."""
 
     _attachments: tuple[str, ...] = ("_fit",)
 
     def __init__(self) -> None:
         self._history = RunHistory()
-        self._fit: MonitoredFit | None = None
+        self._fit: Fit | None = None
         self._is_for_fit = True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,7 +61,7 @@ class StepCallback(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _history=callback_state.from_dict(state["_history"]))
 
-    def _attach(self, trainer: pl.Trainer) -> MonitoredFit | None:
+    def _attach(self, trainer: pl.Trainer) -> Fit | None:
         """The adapter for this fit, or `None` to stand aside."""
         raise NotImplementedError
 
@@ -99,16 +102,21 @@ class StepCallback(Callback):
             self._fit = self._attach(trainer)
 
     @override
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._fit is not None:
-            self._fit.begin_epoch()
-
-    @override
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._fit is not None:
             self._fit.begin_batch()
+
+    @override
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if self._fit is not None:
+            self._fit.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.after_backward()
 
     @override
     def on_train_batch_end(
@@ -118,25 +126,15 @@ class StepCallback(Callback):
             self._fit.end_batch()
 
     @override
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._fit is not None:
-            self._fit.begin_validation()
-
-    @override
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._fit is not None:
-            self._fit.end_epoch()
-
-    @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._fit is not None:
-            self._fit.end_training()
+            self._fit.finish()
 
     @override
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         fit, self._fit = self._fit, None
         if fit is not None:
-            fit.fail(exception)
+            fit.finish(exception)
         elif self._speaks_for(trainer):
             crashes.record(trainer, self._history, exception)
 
@@ -160,7 +158,7 @@ class StepCallback(Callback):
             self._load(state_dict)
 
 
-class MonitorCallback(StepCallback):
+class MonitorCallback(StepCallback[MonitoredFit]):
     """Only observes. It stands aside beside a guard, which logs the same values."""
 
     _logs_gradients: bool
@@ -170,10 +168,14 @@ class MonitorCallback(StepCallback):
         ours = [callback for callback in internals.callbacks(trainer) if isinstance(callback, StepCallback)]
         if not all(isinstance(callback, MonitorCallback) for callback in ours):
             return None
-        gradients, is_first = self._logs_gradients, self is ours[0]
-        loop = LightningLoop(trainer)
-        monitor = StepMonitor(loop, self._history, scale=not gradients, gradients=gradients, timeline=is_first)
-        return MonitoredFit(trainer, monitor)
+        return MonitoredFit(trainer, self._history, self._logs_gradients, timeline=self is ours[0])
+
+    @override
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._fit is not None:
+            self._fit.before_update(optimizer)
 
 
 def runs_on_xla(trainer: pl.Trainer) -> bool:

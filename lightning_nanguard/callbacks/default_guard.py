@@ -4,11 +4,11 @@ from typing import Any
 import lightning.pytorch as pl
 from typing_extensions import override
 
+from lightning_nanguard.adapters.lightning import internals
 from lightning_nanguard.callbacks.base import Callback
 from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
 from lightning_nanguard.callbacks.scanning import Scan
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.integration import internals
 from lightning_nanguard.runtime.internals import is_a
 
 

@@ -8,8 +8,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_nanguard.callbacks.base import Callback
-from lightning_nanguard.integration import patches
-from lightning_nanguard.runtime import internals, state
+from lightning_nanguard.runtime import internals, precision, state
 
 
 class KeepInFloat32(Callback):
@@ -58,7 +57,7 @@ class KeepInFloat32(Callback):
             selected = self._select(model)
             self._applied = ExitStack()
             for module in selected:
-                patches.run_in_float32(self._applied, module, trainer.strategy.root_device.type)
+                precision.run_in_float32(self._applied, module, trainer.strategy.root_device.type)
 
     def _remove(self) -> None:
         if self._applied is not None:

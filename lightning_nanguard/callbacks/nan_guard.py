@@ -7,6 +7,10 @@ import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
+from lightning_nanguard.adapters.lightning import internals
+from lightning_nanguard.adapters.lightning.evaluation import GuardedEvaluation
+from lightning_nanguard.adapters.lightning.fit import GuardedFit
+from lightning_nanguard.adapters.lightning.loaders import LoaderTracker
 from lightning_nanguard.callbacks.base import StepCallback, runs_on_xla
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
@@ -15,13 +19,9 @@ from lightning_nanguard.core.policy import Policy, replaces_samples
 from lightning_nanguard.core.records import Incident, Stage, Stats
 from lightning_nanguard.core.run_state import RunState
 from lightning_nanguard.core.samples import BadSamples, SampleId
-from lightning_nanguard.integration import internals
-from lightning_nanguard.integration.adapters import GuardedFit
-from lightning_nanguard.integration.evaluation import GuardedEvaluation
-from lightning_nanguard.integration.loaders import LoaderTracker
 
 
-class NanGuardCallback(StepCallback):
+class NanGuardCallback(StepCallback[GuardedFit]):
     """Skips bad steps, rolls back a run that has lost what it had learned, and names the cause.
 
     A *fault* is a step with a non-finite gradient or buffer, an outsized gradient, or an exception that a non-finite
@@ -81,7 +81,7 @@ class NanGuardCallback(StepCallback):
         rollback_lr_factor: float = 0.1,
         rollback_reset_steps: int = 1000,
         rollback_on_spike: bool | None = None,
-        snapshot_every_n_steps: int = 100,
+        snapshot_every_n_steps: int | None = None,
         max_snapshot_gb: float | None = None,
         hold_scheduler_on_overflow: bool = False,
         catch_errors: bool = True,
@@ -168,7 +168,7 @@ class NanGuardCallback(StepCallback):
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:
         notify = self._lead(trainer)
         policy = self._policy_type(self._config, self._run)
-        return notify and GuardedFit(trainer, self._config, self._history, policy, notify, self._loaders)
+        return notify and GuardedFit(trainer, self._history, policy, notify, self._loaders)
 
     def _lead(self, trainer: pl.Trainer, warns: bool = True) -> Callable[[Incident], None] | None:
         """Of several guards the first acts, and gets a way to tell all of an incident. The others show its totals."""
@@ -194,9 +194,8 @@ class NanGuardCallback(StepCallback):
     def _begin_evaluation(self, trainer: pl.Trainer, stage: Stage) -> None:
         self._drop_evaluation()
         if not runs_on_xla(trainer) and (notify := self._lead(trainer, warns=False)) is not None:
-            fit = self._fit if isinstance(self._fit, GuardedFit) else None
             self._evaluation = GuardedEvaluation(
-                trainer, stage, self._config, self._history, notify, fit, self._loaders
+                trainer, stage, self._config, self._history, notify, self._fit, self._loaders
             )
 
     def _drop_evaluation(self) -> None:
@@ -205,8 +204,19 @@ class NanGuardCallback(StepCallback):
             self._evaluation = None
 
     @override
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.engine.begin_epoch()
+
+    @override
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.end_epoch()
+
+    @override
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_validation_start(trainer, pl_module)
+        if self._fit is not None:
+            self._fit.check()
         self._begin_evaluation(trainer, "validate")
 
     @override
@@ -237,7 +247,7 @@ class NanGuardCallback(StepCallback):
             self._evaluation.end()
         self._drop_evaluation()
         if self._fit is not None:
-            self._fit.end_validation()
+            self._fit.engine.put_back_buffers()
 
     on_test_end = on_predict_end = on_validation_end
 

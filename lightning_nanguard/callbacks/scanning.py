@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.loggers.logger import DummyLogger
 from typing_extensions import override
 
+from lightning_nanguard.adapters.lightning import internals, namespaces
 from lightning_nanguard.callbacks.base import StepCallback
 from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
 from lightning_nanguard.core import files, wording
@@ -18,9 +19,9 @@ from lightning_nanguard.core.policy import ScanPolicy
 from lightning_nanguard.core.records import Incident, TrainingHaltedError
 from lightning_nanguard.core.samples import SampleId
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
-from lightning_nanguard.integration import internals, namespaces, patches
 from lightning_nanguard.runtime import checkpoint_files
 from lightning_nanguard.runtime.internals import is_a
+from lightning_nanguard.runtime.patching import nothing, patch
 
 _LEFT_OUT = ("Checkpoint", "EarlyStopping", "Timer", "LearningRateFinder", "BatchSizeFinder")
 
@@ -48,7 +49,8 @@ class Scan(NanGuardCallback):
         trainer.loggers = [DummyLogger() for _ in trainer.loggers]
         trainer.limit_val_batches = trainer.num_sanity_val_steps = 0
         self.folder = trainer.strategy.broadcast(self.folder)
-        patches.leave_no_results(ExitStack(), trainer)  # This Trainer is not used again.
+        patch(ExitStack(), trainer, nothing, "save_checkpoint")  # This Trainer is not used again.
+        trainer.fit_loop.epoch_loop.update_lr_schedulers = nothing  # type: ignore[method-assign]
         super().setup(trainer, pl_module, stage)
         self._reset()
 

@@ -51,7 +51,7 @@ class Config(BaseModel):
     rollback_lr_factor: _Float = Field(0.1, gt=0, le=1)
     rollback_reset_steps: _Int = Field(1000, ge=1)
     rollback_on_spike: bool | None = None
-    snapshot_every_n_steps: _Int = Field(100, ge=1)
+    snapshot_every_n_steps: Annotated[_Int, Field(ge=1)] | None = None
     max_snapshot_gb: Annotated[_Float, Field(ge=0)] | None = None
     hold_scheduler_on_overflow: bool = False
     catch_errors: bool = True

@@ -49,7 +49,8 @@ class RunHistory:
     def totals(self) -> dict[str, int]:
         return vars(self.stats) | {"applied": self.applied}
 
-    def count(self, verdict: Verdict, skipped: bool) -> None:
+    def count(self, step: int, verdict: Verdict, skipped: bool) -> None:
+        self.health.note_step(step, verdict)
         self.steps += 1
         self.faults += verdict is Verdict.FAULT or verdict is Verdict.HARMLESS
         self.overflows += verdict is Verdict.OVERFLOW

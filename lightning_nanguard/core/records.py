@@ -250,12 +250,11 @@ class TrainingHaltedError(RuntimeError):
 
     Attributes:
         incident: What ended it.
-        checkpoint_path: A checkpoint that `fit(ckpt_path=...)` resumes, if there is one whose weights are not known
-            to fail.
+        checkpoint_path: A checkpoint to resume from, if there is one whose weights are not known to fail.
     """
 
-    def __init__(self, incident: Incident, checkpoint_path: str | None) -> None:
-        super().__init__(incident, checkpoint_path)
+    def __init__(self, incident: Incident, checkpoint_path: str | None, how_to_resume: str = "{path!r}") -> None:
+        super().__init__(incident, checkpoint_path, how_to_resume)
         self.incident = incident
         self.checkpoint_path = checkpoint_path
 
@@ -263,7 +262,7 @@ class TrainingHaltedError(RuntimeError):
         if self.checkpoint_path is None:
             way_on = "The guard offers no checkpoint to resume from. Fix the cause and start again."
         else:
-            way_on = f"Fix the cause, then go on with trainer.fit(..., ckpt_path={self.checkpoint_path!r})"
+            way_on = "Fix the cause, then go on with " + self.args[2].format(path=self.checkpoint_path)
             if self.incident.cause.phase == "divergence":
                 way_on += "\nThat restores the old learning rate. To set another, start a new fit from those weights."
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

@@ -108,8 +108,13 @@ def _why_to_halt(case: Case) -> str:
 
 
 def _why_to_ask(case: Case) -> str:
-    """A streak is asked about at `patience`, whenever it has doubled, and before the weights are used."""
+    """A streak is asked about at `patience`, whenever it has doubled, and before the weights are used.
+
+    Updates go on under a non-finite loss, so one that comes with a sudden growth of the weights gets no patience.
+    """
     state = case.state
+    if case.trouble.is_harmless and case.trouble.weight_growth and not state.streak_when_asked:
+        return "the loss is not finite, and the weights have grown tenfold"
     is_due = state.streak >= max(case.config.patience, 2 * state.streak_when_asked)
     if is_due or (case.trouble.before_use and state.streak > state.streak_when_asked):
         return describe_streak(state)

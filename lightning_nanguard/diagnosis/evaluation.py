@@ -23,8 +23,9 @@ from lightning_nanguard.diagnosis.samples.finder import SampleFinder
 from lightning_nanguard.diagnosis.samples.guilt import Fault
 from lightning_nanguard.diagnosis.trace.errors import Tie, may_be_tied, tie
 from lightning_nanguard.runtime import batches, tensors
-from lightning_nanguard.runtime.loop import Loop, StepRunner
+from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.runner import StepRunner
 from lightning_nanguard.runtime.step_state import StepState
 
 _USUAL = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.

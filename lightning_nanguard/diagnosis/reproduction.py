@@ -13,7 +13,7 @@ from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode
 from lightning_nanguard.diagnosis.replay.packing import pack, unpack
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
-from lightning_nanguard.runtime import containers, internals, tensors
+from lightning_nanguard.runtime import containers, internals, precision, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import RngState
 
@@ -108,7 +108,7 @@ def describe_step(
         "buffers": buffers,
         "frozen": frozen,
         "evaluating": [name for name, module in modules.items() if not module.training],
-        "in_float32": [name for name, module in modules.items() if replayer.runner.is_in_float32(module)],
+        "in_float32": [name for name, module in modules.items() if precision.runs_in_float32(module)],
     }
 
 

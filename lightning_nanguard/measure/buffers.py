@@ -1,7 +1,6 @@
 """Notices a buffer that was finite when the step began and no longer is."""
 
 import math
-from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from lightning_nanguard.measure.scan import Scan, Squares
 from lightning_nanguard.runtime import tensors
-from lightning_nanguard.runtime.step_state import StepState
+from lightning_nanguard.runtime.step_state import Entries, StepState
 
 
 def _badness(squares: Any) -> Any:
@@ -25,19 +24,19 @@ class BufferCheck:
         self._state = step_state
         self._device = device
         self._planned_for: object = None
-        self._watched: list[tuple[MutableMapping[str, Any], str]] = []
 
     def __bool__(self) -> bool:
         return bool(self._state.slots)
 
     def _plan(self) -> None:
         self._planned_for = self._state.slots
-        self._watched = [
-            (table, key) for _, table, key in self._state.slots if table[key] is None or tensors.is_float(table[key])
-        ]
+        slots = [(table, key) for _, table, key in self._state.slots]
+        self._watched = Entries(
+            [(table, key) for table, key in slots if table[key] is None or tensors.is_float(table[key])]
+        )
         unset = torch.zeros(1, device=self._device)
-        self._scan = Scan([unset if table[key] is None else table[key] for table, key in self._watched], self._device)
-        self._set_usual(np.zeros(len(self._watched), dtype=np.int64))
+        self._scan = Scan([unset if each is None else each for each in self._watched.present()], self._device)
+        self._set_usual(np.zeros(len(self._watched.slots), dtype=np.int64))
 
     def _set_usual(self, usual: np.ndarray) -> None:
         self._usual = usual
@@ -47,7 +46,7 @@ class BufferCheck:
     def scan(self) -> Squares:
         if self._planned_for is not self._state.slots:
             self._plan()
-        return self._scan([table.get(key) for table, key in self._watched])
+        return self._scan(self._watched.present())
 
     def got_worse(self, squares: list[float]) -> bool:
         return not math.isfinite(sum(squares)) and bool((_badness(np.array(squares)) > self._usual).any())

@@ -1,6 +1,6 @@
 """One fast read of many tensors, giving the squared norm of each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -48,20 +48,35 @@ class Scan:
         if len(present) < len(items):
             zero, found = torch.zeros((), dtype=torch.float32, device=self._device), iter(norms)
             norms = [zero if item is None else next(found) for item in items]
-        squares = torch.stack(norms).detach().square_()
-        if not squares.is_cpu:
-            return squares
-        return [large.get(index, square) for index, square in enumerate(squares.tolist())]
+        if not (stacked := torch.stack(norms)).is_cpu:
+            return stacked.detach().square_()
+        on_host = [norm * norm for norm in stacked.tolist()]
+        for index in large:
+            on_host[index] = large[index]
+        return on_host
 
 
 def to_host(parts: Sequence[Squares]) -> list[list[float]]:
     """Fetch all of `parts` as flat lists, waiting for the device once."""
-    remote = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
-    fetched = iter(())
+    return fetch(parts, later=False)()
+
+
+def fetch(parts: Sequence[Squares], later: bool) -> Callable[[], list[list[float]]]:
+    """With `later` the copy is only queued. Its result waits for that copy, and not for what was queued after it."""
+    remote = [part.reshape(-1) for part in parts if isinstance(part, Tensor) and not part.is_cpu]
+    flat, arrival = None, None
     if remote:
-        flat = torch.cat([part.reshape(-1).float().to(remote[0].device) for part in remote]).cpu()
-        fetched = iter(flat.split([part.numel() for part in remote]))
-    return [
-        part if isinstance(part, list) else (part if part.is_cpu else next(fetched)).reshape(-1).tolist()
-        for part in parts
-    ]
+        device = remote[0].device
+        flat = torch.cat([part.to(device, torch.float32) for part in remote])
+        flat = tensors.copy_to_host(flat) if later else flat.cpu()
+        if later and hasattr(backend := torch.get_device_module(device), "Event"):
+            (arrival := backend.Event()).record()
+
+    def result() -> list[list[float]]:
+        if arrival is not None:
+            arrival.synchronize()
+        fetched = iter(() if flat is None else flat.split([len(part) for part in remote]))
+        on_host = (part if isinstance(part, list) or part.is_cpu else next(fetched) for part in parts)
+        return [part if isinstance(part, list) else part.reshape(-1).tolist() for part in on_host]
+
+    return result

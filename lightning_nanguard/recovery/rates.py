@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nanguard.runtime import internals
-from lightning_nanguard.runtime.patching import Patch, without_patches
+from lightning_nanguard.runtime.patching import patch, without_patches
 from lightning_nanguard.runtime.state import TrainingState
 
 _Group = dict[str, Any]
@@ -70,11 +70,11 @@ class RateCut:
         self._patches.close()
         self._patched = owners
         for owner in owners:
-            self._patches.enter_context(Patch(owner, "state_dict", self._state_dict))
+            patch(self._patches, owner, self._state_dict, "state_dict")
             if owner not in self._state.optimizers:
-                self._patches.enter_context(Patch(owner, "step", self._without_cut))
+                patch(self._patches, owner, self._without_cut, "step")
             if hasattr(owner, "get_last_lr"):
-                self._patches.enter_context(Patch(owner, "get_last_lr", self._last_rates))
+                patch(self._patches, owner, self._last_rates, "get_last_lr")
 
     def _without_cut(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.lifted():

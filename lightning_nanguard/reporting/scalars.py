@@ -8,7 +8,7 @@ import numpy as np
 from lightning_nanguard.core import tags
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.trouble import Reading, Verdict
-from lightning_nanguard.runtime.loop import Loggers
+from lightning_nanguard.runtime.loggers import Loggers
 
 _MAX_BLOCKS = 32
 _FIRST_TAGS, _MOST_TAGS_FOR_OVERFLOWS, _MOST_TAGS = 32, 48, 64

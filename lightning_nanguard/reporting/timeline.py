@@ -14,7 +14,7 @@ from lightning_nanguard.core.records import Action, Incident, Occurrence, findin
 from lightning_nanguard.core.trouble import Reading, Verdict
 from lightning_nanguard.reporting.columns import WIDEST_COLUMN, Columns, column_width
 from lightning_nanguard.runtime import source
-from lightning_nanguard.runtime.loop import Loggers
+from lightning_nanguard.runtime.loggers import Loggers
 
 _FLUSH_SECONDS = 15
 _LONGEST_WAIT_SECONDS = 120

@@ -5,7 +5,7 @@ import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,7 +46,8 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _is_data(value: Any) -> bool:
-    return type(value) in _SCALARS or bool(_parts(value))
+    kind = type(value)
+    return kind in _SCALARS or kind in _CONTAINERS or (isinstance(value, Tensor) and kind is not nn.Parameter)
 
 
 def _is_nonfinite(value: Any) -> bool:
@@ -99,34 +100,52 @@ class _Module:
     def __init__(self, module: nn.Module, ignored: frozenset[str]) -> None:
         self.module, self.table, self._ignored = module, vars(module), ignored
         self.has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
+        self._buffer_table = internals.buffer_table(module)
         self.set_by_steps: set[str] = set()
         self._values: dict[str, Any] = {}
         self._parts: dict[str, list[_Part]] = {}
         self._buffers: list[tuple[int, int]] = []
         self._extra_state: Any = None
         self._size, self._keys = 0, set[str]()
+        self._captured: list[Any] | None = None
+        """The value under each key."""
 
     def data(self) -> dict[str, Any]:
         if len(table := self.table) != self._size:
-            self._size, self._keys = len(table), table.keys() - self._ignored
+            self._size, self._keys, self._captured = len(table), table.keys() - self._ignored, None
         return {key: table[key] for key in self._keys if key in table and _is_data(table[key])}
 
     def _buffer_marks(self) -> list[tuple[int, int]]:
-        buffers = internals.buffer_table(self.module).values()
+        buffers = self._buffer_table.values()
         return [(id(buffer), internals.version(buffer)) for buffer in buffers if buffer is not None]
 
+    def _is_as_captured(self) -> bool:
+        table = self.table
+        if self._captured is None or len(table) != self._size:
+            return False
+        if not all(map(operator.is_, map(table.get, self._keys), self._captured)):
+            return False
+        return not any(map(_Part.has_changed, chain.from_iterable(self._parts.values())))
+
     def capture(self) -> None:
-        unchanged = {id(part.value): part for parts in self._parts.values() for part in parts if not part.has_changed()}
-        self._values, self._buffers = self.data(), self._buffer_marks()
-        self._parts = {
-            key: [unchanged.get(id(part)) or _Part(part) for part in _parts(value)]
-            for key, value in self._values.items()
-            if type(value) not in _SCALARS
-        }
+        if not self._is_as_captured():
+            unchanged = {
+                id(each.value): each for parts in self._parts.values() for each in parts if not each.has_changed()
+            }
+            self._values = self.data()
+            self._captured = list(map(self.table.get, self._keys))
+            self._parts = {
+                key: [unchanged.get(id(part)) or _Part(part) for part in _parts(value)]
+                for key, value in self._values.items()
+                if type(value) not in _SCALARS
+            }
+        self._buffers = self._buffer_marks() if self._buffer_table else []
         if self.has_extra_state:
             self._extra_state = optimizers.copy_state(self.module.get_extra_state(), _cloned)
 
     def changed(self) -> list[str]:
+        if self._is_as_captured():
+            return []
         before, parts = self._values, self._parts
         return [
             key
@@ -165,64 +184,82 @@ def _is_torchs(module: nn.Module) -> bool:
 
 
 class Attributes:
-    """Those of every module of a class that is not torch's own. A skip and a rollback both put them back."""
+    """Those of every module of a class that is not torch's own. A skip and a rollback both put them back.
+
+    A step captures only the model itself, and the modules that steps were seen to change. To see that, the step after
+    a refresh, a snapshot or a fault captures them all.
+    """
 
     def __init__(self, training: TrainingState) -> None:
         self._training = training
         self._modules: dict[nn.Module, _Module] = {}
-        self._is_captured = False
+        self._watched: list[_Module] = []
+        self._captured: list[_Module] = []
         self.refresh()
 
     def refresh(self) -> None:
         owners = (each for each in self._training.model.modules() if not (_is_torchs(each) or isinstance(each, Metric)))
         ignored = self._training.framework_attributes
         self._modules = {owner: self._modules.get(owner) or _Module(owner, ignored) for owner in owners}
+        self._looks_at_all = True
 
     # Around a step
 
     def capture(self) -> None:
-        for each in self._modules.values():
+        self._captured = list(self._modules.values()) if self._looks_at_all else self._watched
+        self._looks_at_all = False
+        for each in self._captured:
             each.capture()
-        self._is_captured = True
 
-    def restore(self, everything: bool = False) -> None:
-        """Unless `everything`, a module whose tensors the step left alone gets back only what turned non-finite."""
-        for each in self._modules.values() if self._is_captured else ():
-            each.restore(everything)
+    def restore(self) -> None:
+        """A module whose tensors the step left alone gets back only what turned non-finite."""
+        for each in self._captured:
+            each.restore(everything=False)
 
     def note_changes(self) -> None:
         """Call this as the step ends. What only hooks between steps set, such as the phase of training, is theirs."""
-        for each in self._modules.values() if self._is_captured else ():
-            each.set_by_steps.update(each.changed())
-        self._is_captured = False
+        for each in self._captured:
+            if changed := each.changed():
+                each.set_by_steps.update(changed)
+        if self._captured is not self._watched:
+            model, modules = self._training.model, self._modules.values()
+            self._watched = [
+                each for each in modules if each.set_by_steps or each.has_extra_state or each.module is model
+            ]
+        self._captured = []
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Afterwards all attributes are as they are now."""
-        present = Attributes(self._training)
-        present.capture()
+    def set_aside(self, everything: bool = True) -> Iterator[None]:
+        """Afterwards the attributes are as they are now: all of them, or those that the step has captured."""
+        modules = self._modules if everything else [each.module for each in self._captured]
+        present = [_Module(module, self._training.framework_attributes) for module in modules]
+        for each in present:
+            each.capture()
         try:
             yield
         finally:
-            present.restore(everything=True)
+            for each in present:
+                each.restore(everything=True)
 
     # For a snapshot
 
     def save(self, keep: Callable[[Any], Any]) -> Saved:
         """`keep` copies a tensor."""
         saved: Saved = {}
+        self._looks_at_all = True
         for module, each in self._modules.items():
-            small = {key: value for key, value in each.data().items() if all(map(_is_small, _parts(value)))}
+            small = {key: value for key, value in each.data().items() if _is_small(value)}
             small |= {_EXTRA_STATE: module.get_extra_state()} if each.has_extra_state else {}
             saved[module] = {key: _copied(value, keep, key == _EXTRA_STATE) for key, value in small.items()}
         return saved
 
     def load(self, saved: Saved, revive: Callable[[Any], Any]) -> None:
         """Put back the flags and tensors that steps set, and what is not finite. Counters and growing lists go on."""
+        captured = set(self._captured)
         for module, each in self._modules.items():
             if (before := saved.get(module)) is None:
                 continue
-            now, by_steps = each.data(), each.set_by_steps.union(each.changed() if self._is_captured else ())
+            now, by_steps = each.data(), each.set_by_steps.union(each.changed() if each in captured else ())
             by_steps = {key for key in by_steps & now.keys() & before.keys() if not _has_grown(before[key], now[key])}
             if not any(_tensors(now[key]) for key in by_steps):
                 by_steps = {key for key in by_steps if type(now[key]) is bool}
@@ -231,9 +268,26 @@ class Attributes:
             if each.has_extra_state:
                 module.set_extra_state(_copied(before[_EXTRA_STATE], revive, whole=True))
 
+    def mend(self, saved: Saved, revive: Callable[[Any], Any]) -> None:
+        """After a fault, take from a snapshot what has turned non-finite in a module that the step had not captured."""
+        self._looks_at_all, captured = True, set(self._captured)
+        for module, each in self._modules.items():
+            if each in captured or (before := saved.get(module)) is None:
+                continue
+            for key, value in each.data().items():
+                if value is not before.get(key) and _is_nonfinite(value) and _is_small(value):
+                    earlier = _copied(before.get(key), revive)
+                    is_mask = earlier is None and not any(map(tensors.has_nan, _tensors(value)))
+                    if not is_mask and not _is_nonfinite(earlier):
+                        _put(each.table, key, earlier if key in before else _ABSENT)
+                        each.set_by_steps.add(key)
 
-def _is_small(part: Any) -> bool:
-    return tensors.size_in_bytes(part) <= _BYTES_COPIED if isinstance(part, Tensor) else len(part) <= _ITEMS_COPIED
+
+def _is_small(value: Any) -> bool:
+    return all(
+        tensors.size_in_bytes(part) <= _BYTES_COPIED if isinstance(part, Tensor) else len(part) <= _ITEMS_COPIED
+        for part in _parts(value)
+    )
 
 
 def _has_grown(before: Any, now: Any) -> bool:

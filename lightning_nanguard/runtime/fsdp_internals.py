@@ -1,4 +1,4 @@
-"""The private names of FSDP that this package touches. The scenarios in `tests/integration/ranks.py` pin them."""
+"""The private names of FSDP that we touch. The scenarios in `tests/adapters/lightning/ranks.py` pin them."""
 
 from typing import Any
 

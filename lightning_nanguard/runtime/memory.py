@@ -42,8 +42,3 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
-
-
-def pinned_size(size: int) -> int:
-    """CUDA's allocator of pinned memory rounds each block up to a power of two."""
-    return 1 << (size - 1).bit_length() if size else 0

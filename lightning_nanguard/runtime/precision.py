@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanguard.runtime import containers
+from lightning_nanguard.runtime.patching import is_patched, patch
 
 
 def to_float32(tensor: Tensor) -> Tensor:
@@ -29,6 +31,14 @@ def without_fp8() -> AbstractContextManager[Any]:
     """Transformer Engine has an autocast of its own."""
     engine = sys.modules.get("transformer_engine.pytorch")
     return engine.fp8_autocast(enabled=False) if engine else nullcontext()
+
+
+def run_in_float32(stack: ExitStack, module: nn.Module, device_type: str) -> None:
+    patch(stack, module, partial(call_in_float32, device_type), "forward")
+
+
+def runs_in_float32(module: nn.Module) -> bool:
+    return is_patched(module, "forward", call_in_float32)
 
 
 def call_in_float32(device_type: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

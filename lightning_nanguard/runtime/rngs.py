@@ -1,6 +1,5 @@
 """Reading and setting every random generator that a training step may draw from."""
 
-import pickle
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,8 +32,9 @@ def has_cudnn_dropout(model: nn.Module, device: torch.device) -> bool:
 class _SlowState:
     """A generator's state that is slow to read. While nothing draws from it, it is seldom read."""
 
-    def __init__(self, read: Callable[[], Any]) -> None:
-        self.read, self._state = read, read()
+    def __init__(self, read: Callable[[], Any], mark: Callable[[Any], object]) -> None:
+        """`mark` makes states comparable."""
+        self.read, self._state, self._mark = read, read(), mark
         self._is_used = False
         self._steps = 0
 
@@ -42,8 +42,12 @@ class _SlowState:
         self._steps += 1
         if self._is_used or self._steps < _STEPS_BETWEEN_LOOKS or self._steps % _STEPS_BETWEEN_LOOKS == 0:
             previous, self._state = self._state, self.read()
-            self._is_used = self._is_used or pickle.dumps(previous) != pickle.dumps(self._state)
+            self._is_used = self._is_used or self._mark(previous) != self._mark(self._state)
         return self._state
+
+
+def _numpy_mark(state: dict[str, Any]) -> object:
+    return [value.tobytes() if isinstance(value, np.ndarray) else value for value in state["state"].values()]
 
 
 class Rngs:
@@ -52,8 +56,8 @@ class Rngs:
         self._backend = None if device.type == "cpu" else torch.get_device_module(device)
         held = (value for module in model.modules() for value in vars(module).values())
         self._held = [value for value in held if isinstance(value, torch.Generator)]
-        self._python = _SlowState(random.getstate)
-        self._numpy = _SlowState(partial(np.random.get_state, legacy=False))
+        self._python = _SlowState(random.getstate, tuple)
+        self._numpy = _SlowState(partial(np.random.get_state, legacy=False), _numpy_mark)
 
     def get(self) -> RngState:
         return self._with(self._python.read(), self._numpy.read())

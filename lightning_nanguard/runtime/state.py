@@ -1,6 +1,6 @@
 """The state that training carries from step to step."""
 
-from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -58,23 +58,42 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: table[key] for name, table, key in buffer_slots(model) if table[key] is not None}
 
 
+class LoggedValues:
+    """The values that the user's code has logged, and their running means. A plain loop has none."""
+
+    def capture(self) -> None:
+        pass
+
+    def restore(self, only_nonfinite: bool = False) -> None:
+        pass
+
+    def latest(self) -> dict[str, Tensor]:
+        """The values that callbacks monitor."""
+        return {}
+
+    def publish(self, values: Mapping[str, Tensor]) -> None:
+        """Set some of those."""
+
+
 class TrainingState:
-    """The model, optimizers, scaler and weight averages. All but the model may change in mid-run."""
+    """The model, optimizers, schedulers, scaler and weight averages. All but the model may change in mid-run."""
 
     framework_attributes: frozenset[str] = frozenset(vars(nn.Module()))
     """Those that every module has, or that the training loop keeps on the model."""
+    optimizers: Sequence[Optimizer] = ()
+    schedulers: Sequence[Any] = ()
+    logged = LoggedValues()
 
-    def __init__(self, model: nn.Module, device: torch.device, scaler: GradScaler | None) -> None:
-        self.model, self.device, self.scaler = model, device, scaler
+    def __init__(self, model: nn.Module, device: torch.device, scaler: object = None, wrapped: Any = None) -> None:
+        """`wrapped` is the model within any wrapper, such as DDP's."""
+        self.model, self.device = model, device
+        self.wrapped: nn.Module = model if wrapped is None else wrapped
+        self.scaler = scaler if isinstance(scaler, GradScaler) and scaler.is_enabled() else None
         self._fully_sharded: list[Any] = [part for part in model.modules() if internals.is_a(part, "FSDPModule")]
 
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return ()
-
-    @property
-    def schedulers(self) -> Sequence[Any]:
-        return ()
+    def step_schedulers(self, optimizer: Optimizer) -> Sequence[Any]:
+        """Those that follow each update of `optimizer`, and so wait for one that is skipped."""
+        return self.schedulers
 
     def averages(self) -> dict[str, Tensor]:
         """The tensors of EMA and SWA."""
@@ -86,7 +105,18 @@ class TrainingState:
 
     def communication_memory(self) -> dict[str, dict[Any, Any]]:
         """What gradient compression, such as PowerSGD, carries from step to step."""
-        return {}
+        return {
+            f"{type(state).__name__}.{name}": getattr(state, name)
+            for state in internals.communication_states(self.wrapped)
+            for name in ("error_dict", "p_memory_dict", "q_memory_dict")
+            if hasattr(state, name)
+        }
+
+    def after_skip(self) -> None:
+        """Called when a step has been undone."""
+
+    def after_error(self) -> None:
+        """Called when a step has been left by an exception, and the run goes on."""
 
     def after_restore(self) -> None:
         """Called when a snapshot has been put back."""

@@ -1,5 +1,6 @@
 """Capturing and restoring what a step changes besides the weights: buffers, attributes, metrics and logged values."""
 
+import operator
 from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,11 +13,11 @@ from torchmetrics import Metric
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.runtime import containers, internals, state, tensors
 from lightning_nanguard.runtime.attributes import Attributes
-from lightning_nanguard.runtime.loop import LoggedValues
-from lightning_nanguard.runtime.state import TrainingState
+from lightning_nanguard.runtime.state import LoggedValues, TrainingState
 from lightning_nanguard.runtime.written_weights import WrittenWeights
 
 _LOOKING = ("look for weights that the step writes to", "A skipped step may leave a trace in them.")
+_layout = operator.attrgetter("shape", "dtype", "device")
 
 
 class Entries:
@@ -27,30 +28,43 @@ class Entries:
 
     def __init__(self, slots: Sequence[tuple[MutableMapping[str, Any], str]]) -> None:
         self.slots = slots
+        self._getters, self._keys = [table.get for table, _ in slots], [key for _, key in slots]
         self._values: list[Any] = []
         self._lists: list[tuple[list[Any], list[Any]]] = []
         self._tensors: list[Tensor] = []
         self._layouts: list[tuple[Any, ...]] = []
         self._copies: list[Tensor] = []
-        self._plain = True
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] | None = None
+        """The copies and their sources by dtype and device, if all of them are plain."""
 
-    @torch.no_grad()
+    def present(self) -> list[Any]:
+        return list(map(operator.call, self._getters, self._keys))
+
     def capture(self) -> None:
-        self._values = [table.get(key) for table, key in self.slots]
-        self._lists = [(value, value.copy()) for value in self._values if type(value) is list]
+        """While the same tensors are edited in place, as is usual, its work in Python does not grow with them."""
+        before, self._values = self._values, self.present()
+        is_same = self._groups is not None and all(map(operator.is_, before, self._values))
+        if not (is_same and self._layouts == list(map(_layout, self._tensors))):
+            self._plan()
+        if self._lists:
+            self._lists = [(items, items.copy()) for items, _ in self._lists]
+        with torch.no_grad():
+            for copies, sources in self._groups or ():  # One dtype at a time is one kernel on a GPU.
+                internals.copy_all(copies, sources)
+
+    def _plan(self) -> None:
+        self._lists = [(value, []) for value in self._values if type(value) is list]
         self._tensors = [value for value in self._values if isinstance(value, Tensor) and not is_lazy(value)]
-        layouts = [(tensor.is_nested or tensor.shape, tensor.dtype, tensor.device) for tensor in self._tensors]
-        if layouts != self._layouts or not self._plain:
-            self._layouts = layouts
-            self._copies = [tensor.detach().clone() for tensor in self._tensors]
-            self._plain = all(type(copy) is Tensor and _is_ordinary(copy) for copy in self._copies)
-            groups: dict[Any, list[int]] = {}
-            for index, layout in enumerate(layouts):
-                groups.setdefault(layout[1:], []).append(index)
-            self._groups = list(groups.values())
-        elif layouts:
-            for group in self._groups:  # One dtype at a time is one kernel on a GPU.
-                internals.copy_all([self._copies[i] for i in group], [self._tensors[i] for i in group])
+        are_plain = all(map(_is_ordinary, self._tensors)) and not any(map(is_lazy, self._values))
+        layouts = list(map(_layout, self._tensors)) if are_plain else []
+        if layouts != self._layouts or not layouts:
+            self._layouts, self._copies = layouts, [tensor.detach().clone() for tensor in self._tensors]
+        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        for layout, copy, tensor in zip(layouts, self._copies, self._tensors, strict=False):
+            copies, sources = groups.setdefault(layout[1:], ([], []))
+            copies.append(copy)
+            sources.append(tensor)
+        self._groups = list(groups.values()) if are_plain else None
 
     def restore(self) -> None:
         for (table, key), value in zip(self.slots, self._values, strict=True):
@@ -82,6 +96,8 @@ class Entries:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
     is_dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
     return is_dense and (tensor.dtype in tensors.DTYPE_NAMES or not tensor.is_floating_point())
 
@@ -92,9 +108,11 @@ class StepState:
     An untrained parameter that the step writes to counts as a buffer.
     """
 
-    def __init__(self, training: TrainingState, logged: LoggedValues, console: Console) -> None:
+    def __init__(self, training: TrainingState, console: Console, validation: LoggedValues | None = None) -> None:
+        """Given the values that a `validation` logs, it is for that loop's steps."""
         self.written, self.attributes = WrittenWeights(training), Attributes(training)
-        self._training, self._logged, self._console = training, logged, console
+        self.written.is_looking = validation is None
+        self._training, self._logged, self._console = training, validation or training.logged, console
         self._memory: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._find()
 
@@ -123,10 +141,9 @@ class StepState:
 
     def look_for_writes(self) -> None:
         """Call this after a backward pass, ahead of any update."""
-        if self.written.is_looking:
-            with self._console.attempt(*_LOOKING):
-                if self.written.after_backward():
-                    self.mark_stale()
+        with self._console.attempt(*_LOOKING):
+            if self.written.after_backward():
+                self.mark_stale()
 
     def capture(self) -> None:
         if sum(map(len, self._tables)) != self._size:
@@ -155,10 +172,9 @@ class StepState:
             metric.capture()
         self._logged.capture()
 
-    def restore(self, everything: bool = False) -> None:
-        """With `everything`, counters and lists that modules hold go back too, for a step that will be run again."""
+    def restore(self) -> None:
         with self._console.attempt("put back the modules' attributes", "A skipped step may leave a trace in them."):
-            self.attributes.restore(everything)
+            self.attributes.restore()
         with self._console.attempt("put back the buffers", "A skipped step may leave a trace in them."):
             self.buffers.restore()
             for layer in self._lazy:
@@ -192,7 +208,7 @@ class StepState:
     @contextmanager
     def as_before(self) -> Iterator[None]:
         """Within this, the buffers, metrics and attributes are as the step found them."""
-        with self.attributes.set_aside(), ExitStack() as stack:
+        with self.attributes.set_aside(everything=False), ExitStack() as stack:
             self.attributes.restore()
             for entries in (self.buffers, *self._metrics):
                 (present := Entries(entries.slots)).capture()

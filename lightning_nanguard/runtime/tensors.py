@@ -169,13 +169,13 @@ def size_in_bytes(tensor: Tensor) -> int:
     return sum(part.numel() * part.element_size() for part in dense)
 
 
-def copy_to_host(source: Tensor, storage: Tensor | None = None) -> Tensor:
-    """A copy in `storage`, if that has the dtype. Nothing waits for it, so the host must not read it at once."""
+def copy_to_host(source: Tensor, storage: Tensor | None = None, pinned: bool = True) -> Tensor:
+    """A copy in `storage`, if that has the dtype. Nothing waits for a `pinned` one, so do not read that at once."""
     source = source.detach()
     if source.layout is not torch.strided or source.is_quantized or source.is_nested or type(source) is not Tensor:
         return source.to("cpu", copy=True)
     if storage is None or storage.dtype is not source.dtype:
-        storage = torch.empty_like(source, device="cpu", pin_memory=source.is_cuda)
+        storage = torch.empty_like(source, device="cpu", pin_memory=pinned and source.is_cuda)
     return storage.copy_(source, non_blocking=not source.is_mps)  # MPS has no pinned memory to make that safe.
 
 

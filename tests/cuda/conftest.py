@@ -23,6 +23,20 @@ class Cuda:
             torch.cuda.set_sync_debug_mode("default")
 
 
+class Cpu:
+    name = "cpu"
+
+    def options(self, precision="32-true"):
+        return {"precision": precision}
+
+
 @pytest.fixture
 def device():
+    """`tests/device/` runs the tests that take this on the stand-in too."""
     return Cuda()
+
+
+@pytest.fixture(params=[Cpu, pytest.param(Cuda, marks=pytest.mark.cuda)])
+def any_device(request):
+    """The CPU keeps a test's expectations up to date where there is no GPU."""
+    return request.param()

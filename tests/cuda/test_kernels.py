@@ -1,4 +1,4 @@
-"""What only a real GPU runs: cuDNN, fused attention, Triton, generated kernels and CUDA graphs."""
+"""cuDNN, fused attention, Triton, generated kernels and CUDA graphs. A CPU runs its own kernels in their place."""
 
 from functools import partial
 
@@ -25,8 +25,6 @@ from tests.helpers import (
     without,
 )
 
-pytestmark = pytest.mark.cuda
-
 
 class Attention(nn.Module):
     """Over five positions, so that the kernels pad their log-sum-exp."""
@@ -37,7 +35,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         query, key, value = self.spread(x).view(-1, 3, 1, 5, 64).unbind(1)
-        with sdpa_kernel(self.backend):
+        with sdpa_kernel(self.backend if x.is_cuda else SDPBackend.MATH):
             return F.scaled_dot_product_attention(query, key, value, is_causal=True).mean((1, 2))[:, :8]
 
 
@@ -63,9 +61,15 @@ def holding(layer, **options):
 def compiled(mode):
     torch.compiler.reset()
     model = Model(adam, batch_norm=True)
-    model.net.compile(mode=mode)
-    model.gate.compile(mode=mode)
+    options = {"mode": mode} if torch.cuda.is_available() else {"backend": "aot_eager"}
+    model.net.compile(**options)
+    model.gate.compile(**options)
     return model
+
+
+def capturable(parameters):
+    device = (weights := list(parameters))[0].device
+    return adam(weights, capturable=device.type == "cuda", lr=torch.tensor(0.01, device=device))
 
 
 MODELS = {
@@ -75,7 +79,7 @@ MODELS = {
     "LSTM": lambda: holding(partial(Recurrent, nn.LSTM)),
     "GRU": lambda: holding(partial(Recurrent, nn.GRU)),
     "convolution": lambda: holding(convolution),
-    "capturable Adam": lambda: Model(partial(adam, capturable=True, lr=torch.tensor(0.01, device="cuda"))),
+    "capturable Adam": lambda: Model(capturable),
     "fused Adam": lambda: Model(partial(adam, fused=True)),
     "inductor": partial(compiled, "default"),
     "CUDA graphs": partial(compiled, "reduce-overhead"),
@@ -83,8 +87,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_skip_diagnose_and_roll_back(device, name):
-    options = device.options("bf16-mixed" if "attention" in name else "32-true")
+def test_skip_diagnose_and_roll_back(any_device, name):
+    options = any_device.options("bf16-mixed" if "attention" in name else "32-true")
     faults = {4: "forward", 6: "backward", 7: "input"}
     made, guard = make_batches(12, faults), NanGuardCallback()
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
@@ -98,23 +102,24 @@ def test_skip_diagnose_and_roll_back(device, name):
 
     history, guard = History(), NanGuardCallback(snapshot_every_n_steps=5)
     fit(MODELS[name](), make_batches(22), guard, Sabotage([17]), history, **options)
-    assert_identical(history.states[19]["model"], history.states[10]["model"])
-    assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (19, 10)))
+    assert_identical(history.states[19]["model"], history.states[15]["model"])
+    assert_identical(*(history.states[step]["optimizers"][0]["state"] for step in (19, 15)))
 
 
-def test_a_healthy_run_with_the_dropout_of_a_cudnn_rnn_is_untouched(device):
+def test_a_healthy_run_with_the_dropout_of_a_cudnn_rnn_is_untouched(any_device):
     """A scale that grows 16-fold overflows several times in a row, which would be replayed."""
 
     def run(*callbacks):
         model = holding(partial(Recurrent, nn.LSTM, dropout=0.5))
-        scaler = torch.amp.GradScaler(init_scale=2.0**12, growth_factor=16, growth_interval=3)
-        plugin = MixedPrecision("16-mixed", "cuda", scaler)
-        fit(model, make_batches(30), *callbacks, plugins=[plugin], **device.options())
+        scaler = torch.amp.GradScaler(any_device.name, init_scale=2.0**12, growth_factor=16, growth_interval=3)
+        plugin = MixedPrecision("16-mixed", any_device.name, scaler)
+        fit(model, make_batches(30), *callbacks, plugins=[plugin], **any_device.options())
         return model.state_dict()
 
     assert_identical(run(NanGuardCallback(snapshot_every_n_steps=5)), run())
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("shift", "phase"), [(-0.5, "forward"), (0.0, "backward")])
 def test_a_triton_kernel_is_blamed(device, shift, phase):
     from tests.cuda.triton_root import Root
@@ -129,7 +134,7 @@ def test_a_triton_kernel_is_blamed(device, shift, phase):
     assert (cause.phase, cause.op, cause.module, cause.rows) == (phase, "Root", "gate", (BAD_ROW,))
 
 
-def test_each_micro_batch_keeps_its_loss_under_cuda_graphs(device):
+def test_each_micro_batch_keeps_its_loss_under_cuda_graphs(any_device):
     made, guard = make_batches(12, {8: "forward"}), NanGuardCallback()
-    fit(compiled("reduce-overhead"), made, guard, accumulate_grad_batches=2, **device.options())
+    fit(compiled("reduce-overhead"), made, guard, accumulate_grad_batches=2, **any_device.options())
     assert [each.total_batch_idx for each in guard.incidents] == [8]

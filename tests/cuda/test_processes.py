@@ -15,10 +15,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lightning_nanguard import NanGuardCallback
+from lightning_nanguard.adapters.lightning import loop
+from lightning_nanguard.adapters.lightning.loop import LightningState
 from lightning_nanguard.core.console import UnguardedWarning
-from lightning_nanguard.integration import loop
-from lightning_nanguard.integration.loop import LightningState
 from lightning_nanguard.runtime.ranks import Ranks
+from tests.adapters.lightning.rank_setup import Syncing
 from tests.helpers import (
     ROOT,
     Model,
@@ -31,7 +32,6 @@ from tests.helpers import (
     make_batches,
     without,
 )
-from tests.integration.rank_setup import Syncing
 
 STRATEGIES = {
     "ddp": DDPStrategy,
@@ -109,8 +109,9 @@ def test_the_users_own_assert_is_explained_and_the_newest_snapshot_saved():
     assert is_finite(resumed.lightning_module.state_dict())
 
 
-def test_one_rank_of_gloo():
-    result = in_a_process(train_on_one_rank, "ddp", "cpu")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_one_rank_of_gloo(strategy):
+    result = in_a_process(train_on_one_rank, strategy, "cpu")
     assert result.returncode == 0, result.stderr
 
 

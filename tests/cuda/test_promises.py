@@ -6,7 +6,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_nanguard import ActivationMonitor, NanGuardCallback, replay
+from lightning_nanguard import ActivationMonitor, GradientMonitor, LossScaleMonitor, NanGuardCallback, replay
 from tests.helpers import (
     BAD_ROW,
     PRECISIONS,
@@ -19,6 +19,7 @@ from tests.helpers import (
     fit,
     line_of,
     make_batches,
+    read_scalars,
     reproduced,
     training_state,
     without,
@@ -73,4 +74,17 @@ def test_a_healthy_step_waits_for_the_device_once(device, precision):
             fit(Model(adam, batch_norm=True), make_batches(18), counter, *callbacks, **options)
         return totals[17] - totals[5]
 
-    assert waits(NanGuardCallback()) - waits() == 12
+    assert (waits(), waits(NanGuardCallback())) == (12 * (precision == "16-mixed"), 12)  # The scaler's becomes ours.
+    assert waits(GradientMonitor(), LossScaleMonitor()) == waits()
+
+
+def test_a_monitor_logs_each_step_though_it_reads_it_late(device):
+    def scalars(name, **options):
+        logger, made = TensorBoardLogger(name), make_batches(6, {5: "backward"})
+        fit(Model(), made, GradientMonitor(), logger=logger, log_every_n_steps=1, **options)
+        return read_scalars(logger.log_dir)
+
+    late, at_once = scalars("late", **device.options()), scalars("at once")
+    assert late["nanguard/grad_norm"] == pytest.approx(at_once["nanguard/grad_norm"], rel=1e-3)
+    assert late["nanguard/nonfinite_parameters"] == {0: 0, 1: 0, 2: 0, 3: 0, 4: 0, 5: 4}
+    assert late["nanguard_nonfinite/net.0.weight"] == {5: 1}

@@ -17,9 +17,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, NanGuardCallback, TrainingHaltedError
+from lightning_nanguard.adapters.lightning.loggers import loggers_of
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import events
-from lightning_nanguard.integration.loggers import LightningLoggers
 from lightning_nanguard.reporting import timeline
 from tests.helpers import (
     ROOT,
@@ -177,7 +177,7 @@ def write(folder):
 
     trainer = fit(Model(), make_batches(5), NanGuardCallback(), **board(folder, "damaged"))
     for number, data in enumerate(_damaged_records()):
-        LightningLoggers(trainer, Console(speaks=True)).records({events.tag("x", number): data}, number)
+        loggers_of(trainer, Console(speaks=True)).records({events.tag("x", number): data}, number)
     trainer.logger.finalize("success")
 
     for version in (1, 2):

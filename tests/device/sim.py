@@ -46,7 +46,6 @@ class State:
     failure = None
     """The assert that has ended the device."""
     has_float64 = True
-    side_stream = None
     generator = torch.Generator().manual_seed(0)
 
     @classmethod
@@ -54,20 +53,14 @@ class State:
         cls.failure, cls.capacity, cls.has_float64, cls.peak = None, math.inf, True, cls.live
 
 
-class _Stream:
-    """A side stream lags as far as it may: its copies happen only when somebody waits for them."""
+class _Event:
+    """Waiting for one leaves the device its later work, so that does not count as a wait."""
 
-    def __init__(self, device=None):
-        self.copies = []
-
-    def wait_stream(self, other):
+    def record(self):
         pass
 
     def synchronize(self):
-        _wait("side stream")
         _launch()
-        while self.copies:
-            self.copies.pop()()
 
 
 class _Backend(_DummyBackendModule):
@@ -85,18 +78,7 @@ class _Backend(_DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
-    Stream = _Stream
-
-    def current_stream(self, device=None):
-        return State.side_stream
-
-    @contextmanager
-    def stream(self, stream):
-        State.side_stream = stream
-        try:
-            yield
-        finally:
-            State.side_stream = None
+    Event = _Event
 
 
 _setup_privateuseone_for_python_backend("sim", _Backend())
@@ -222,11 +204,7 @@ def _copy(source, target, non_blocking=False):
     _launch()
     if _is_on_device(source) != _is_on_device(target) and not non_blocking and source.numel():
         _wait("to host" if _is_on_device(source) else "to device")
-    copy = partial(_to_host(target).copy_, _to_host(source))
-    if non_blocking and State.side_stream is not None:
-        State.side_stream.copies.append(copy)
-    else:
-        copy()
+    _to_host(target).copy_(_to_host(source))
     return target
 
 

@@ -73,17 +73,6 @@ def test_an_assert_that_first_shows_in_the_guards_own_work(hook, step, caplog, r
     assert "Training goes on" not in caplog.text
 
 
-def test_a_snapshot_that_is_still_being_copied_is_not_the_one_saved(caplog):
-    with pytest.raises(RuntimeError, match="device-side assert"):
-        fit(
-            Bernoulli(),
-            make_batches(15, {10: "input"}),
-            NanGuardCallback(snapshot_every_n_steps=5, dirpath="run"),
-            **sim.options(),
-        )
-    assert "snapshot from step 5 was saved" in caplog.text
-
-
 def test_an_error_that_does_not_name_the_assert_stays_the_one_that_is_raised(caplog):
     class Fails(Model):
         def loss(self, batch):

@@ -13,6 +13,7 @@ from tests.cuda.test_bad_arguments import (  # noqa: F401
 )
 from tests.cuda.test_promises import (  # noqa: F401
     test_a_healthy_step_waits_for_the_device_once,
+    test_a_monitor_logs_each_step_though_it_reads_it_late,
     test_a_rollback_from_host_memory,
     test_bit_for_bit,
     test_diagnosis_and_replay_with_dropout,

@@ -6,9 +6,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_nanguard import TrainingHaltedError
+from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.levels import Levels
-from lightning_nanguard.integration.loop import LightningLoop
 from lightning_nanguard.recovery.snapshot import size_in_bytes
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.runtime.attributes import Attributes
@@ -16,26 +16,26 @@ from tests.helpers import History, Model, Sabotage, assert_identical, fit, guard
 
 
 def snapshots_of(model, **keywords):
-    loop = LightningLoop(fit(model, make_batches(1)))
+    loop = loop_of(fit(model, make_batches(1)))
     return Snapshots(Config(**keywords), loop, Attributes(loop.state))
 
 
 def test_a_young_run_has_more_snapshots():
     snapshots, taken = snapshots_of(Model()), []
     for step in range(301):
-        if snapshots.is_due:
+        if snapshots.is_due():
             snapshots.take(step, Levels())
             taken.append(step)
         snapshots.points.count_update(1.0)
     assert (taken, [point.step for point in snapshots.points.kept]) == (
-        [0, 32, 64, 100, 128, 200, 300],
-        [128, 200, 300],
+        [0, 32, 64, 100, 200, 300],
+        [100, 200, 300],
     )
 
 
 @pytest.mark.parametrize("fits", [0, 1, 2, 3, 9])
 def test_fewer_are_kept_where_fewer_fit(fits):
-    size = size_in_bytes(LightningLoop(fit(Model(), make_batches(1))).state, set())[0]
+    size = size_in_bytes(loop_of(fit(Model(), make_batches(1))).state, set())[0]
     snapshots = snapshots_of(Model(), max_snapshot_gb=fits and (fits + 0.5) * size / 1e9)
     for step in range(5):
         snapshots.take(step, Levels())
@@ -61,14 +61,6 @@ def test_a_frozen_weight_that_changes_anyway_is_rolled_back_with_the_rest():
     history = History()
     guarded(with_a_frozen_base(), make_batches(20), teach, Sabotage([17]), history, guard={"snapshot_every_n_steps": 5})
     assert_identical(history.states[19]["model"], history.states[15]["model"])
-
-
-def test_pinned_memory_counts_as_it_is_rounded(monkeypatch):
-    state = LightningLoop(fit(with_a_frozen_base(), make_batches(1))).state
-    frozen = {id(state.model.base.weight)}
-    assert size_in_bytes(state, frozen)[1] == 500 * 500 * 4
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    assert size_in_bytes(state, frozen)[1] == 2**20
 
 
 @pytest.mark.parametrize("diagnose", [True, False])

@@ -8,8 +8,10 @@ from torch._higher_order_ops import associative_scan, map, scan, while_loop
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from lightning_nanguard.integration import patches
-from tests.helpers import BAD_ROW, Model, fit, guarded, line_of, make_batches
+from lightning_nanguard.core.trouble import Position
+from lightning_nanguard.runtime.runner import StepRunner
+from lightning_nanguard.runtime.state import TrainingState
+from tests.helpers import BAD_ROW, Model, guarded, line_of, make_batches
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="older versions differentiate few of these ops")
 
@@ -41,7 +43,7 @@ def test_values_and_the_gradients_of_what_the_function_closes_over(name):
 
     x, w = torch.rand(3, 4), torch.rand(4, 4, requires_grad=True)
     with ExitStack() as stack:
-        patches.detach_step(stack, fit(Model(), make_batches(1)), patches.nothing)
+        stack.enter_context(StepRunner(TrainingState(Model(), torch.device("cpu"))).detached(Position(0, 0, 0, 0)))
         with torch.compiler.set_stance("force_eager"):
             replayed = run()
     torch.testing.assert_close(replayed, run())
@@ -50,7 +52,7 @@ def test_values_and_the_gradients_of_what_the_function_closes_over(name):
 def test_an_associative_scan():
     x = torch.rand(5, 2)
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
-        patches.detach_step(stack, fit(Model(), make_batches(1)), patches.nothing)
+        stack.enter_context(StepRunner(TrainingState(Model(), torch.device("cpu"))).detached(Position(0, 0, 0, 0)))
         (result,) = torch.ops.higher_order.associative_scan(lambda a, b: [a * b], [x], ())
     torch.testing.assert_close(result, associative_scan(torch.mul, x, 0, combine_mode="generic"))
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 from torchmetrics import SumMetric
 
 from lightning_nanguard.runtime import internals
-from tests.helpers import Model, adam, sgd
+from tests.helpers import Model, adam, read_scalars, sgd
 
 
 def test_modules_and_metrics():
@@ -136,3 +138,16 @@ def test_a_collective_is_waited_for_before_its_result_is_read():
 def test_summed():
     """Partial sums are in the scenarios for two ranks."""
     assert internals.summed(plain := torch.ones(2)) is plain
+
+
+def test_what_the_scaler_found():
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight := torch.ones(1, requires_grad=True)])
+    scaler.scale(weight.sum() / 0).backward()
+    scaler.unscale_(optimizer)
+    assert internals.found_infs(scaler, optimizer) == [1]
+
+
+def test_a_summary_is_written_whole():
+    with SummaryWriter("logs") as writer:
+        internals.add_summary(writer, Summary(value=[{"tag": "a", "simple_value": 2}]), 5)
+    assert read_scalars("logs") == {"a": {5: 2}}

@@ -48,7 +48,3 @@ def test_a_container_that_sees_only_its_own_cgroup(write):
 
 def test_without_cgroups_it_is_the_hosts_figure(write):
     assert memory.available() == 500 * GB
-
-
-def test_pinned_blocks_are_rounded_up_to_a_power_of_two():
-    assert [memory.pinned_size(size) for size in (0, 1, 1024, 1025)] == [0, 1, 1024, 2048]

@@ -15,9 +15,9 @@ from lightning_nanguard.diagnosis.replay import sandbox
 from lightning_nanguard.diagnosis.replay.errors import Signature, describe, signature
 from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode, Unrepeatable
 from lightning_nanguard.runtime import containers, internals, precision, results, source, state, tensors
-from lightning_nanguard.runtime.loop import StepRunner
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import Rngs
+from lightning_nanguard.runtime.runner import StepRunner
 
 Part = Literal["loss", "buffer", "gradient", "weight", "output", "error"]
 
@@ -110,7 +110,7 @@ class Replayer:
             sandbox.isolated(self.runner.state, self._rngs, others) as contents,
             self.runner.detached(micro_batch.position),
         ):
-            for module, training in micro_batch.modes:
+            for module, training in zip(*micro_batch.modes, strict=True):
                 module.training = training
             if micro_batch.rng is not None:
                 self._rngs.set(micro_batch.rng)
@@ -159,7 +159,7 @@ class Replayer:
             self._rngs.seed(change.seed)
         modules = dict(state.named_modules(self.model))
         for name in change.fp32_modules:
-            self.runner.run_in_float32(stack, modules[name])
+            precision.run_in_float32(stack, modules[name], self.device.type)
         if change.dtype is torch.float32:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 if (wide := precision.to_float32(tensor.data)).dtype is not tensor.dtype:

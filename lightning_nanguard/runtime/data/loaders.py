@@ -254,8 +254,3 @@ class Source:
     def has_passed(self, stage: str) -> bool:
         """Whether all its samples are known to have been in healthy steps."""
         return all(part.keys and all(part.loader.has_passed(key, stage) for key in part.keys) for part in self.parts)
-
-    def mark_good(self, stage: str) -> None:
-        for part in self.parts:
-            if part.keys is not None:
-                part.loader.mark_good(part.keys, stage)

@@ -56,5 +56,5 @@ class _Pass(_StandIn, Iterator[Any]):
 
     def __next__(self) -> Any:
         drawn = next(self.inner)
-        self._drawn.append(part := self._draw(Part(self._loader, keys=self._loader.keys_in(drawn))))
+        self._drawn.append(part := self._draw(Part(self._loader, None, self._loader.keys_in(drawn))))
         return self._loader.as_drawn(part.keys) if part.replaced and part.keys else drawn

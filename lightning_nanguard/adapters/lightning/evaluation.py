@@ -1,0 +1,130 @@
+"""Feeds one of Lightning's validation, test or predict loops to an `EvaluationGuard`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_nanguard.adapters.lightning import internals
+from lightning_nanguard.adapters.lightning.fit import GuardedFit
+from lightning_nanguard.adapters.lightning.loaders import LoaderTracker, source_of
+from lightning_nanguard.adapters.lightning.logged_values import LightningLoggedValues
+from lightning_nanguard.adapters.lightning.loop import loop_of
+from lightning_nanguard.adapters.lightning.runner import LightningEvaluationRunner
+from lightning_nanguard.core.config import Config
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import Incident, Stage
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, is_replaying
+from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
+from lightning_nanguard.engine.errors import is_control_flow, unknown
+from lightning_nanguard.engine.evaluation import EvaluationGuard, Reports
+from lightning_nanguard.runtime import containers, results, tensors
+from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.runtime.patching import Wrapper, around_compiled_code, patch
+from lightning_nanguard.runtime.step_state import StepState
+
+_STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+class GuardedEvaluation:
+    """Of the sanity check it reports only an exception that ends the fit. Validation will meet the same batches."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        stage: Stage,
+        config: Config,
+        history: RunHistory,
+        notify: Callable[[Incident], None],
+        fit: GuardedFit | None,
+        loaders: LoaderTracker | None,
+    ) -> None:
+        self._trainer, self._loop = trainer, loop_of(trainer) if fit is None else fit.loop
+        self._loaders = loaders
+        self._status = "finished" if fit is None else "running"
+        runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
+        if fit is None:
+            reports = Reports.outside_fit(config, self._loop, history, notify)
+        else:
+            reports = Reports(fit.engine.incidents, fit.engine.monitor.timeline, fit.engine.monitor.step_number)
+        before_step = None
+        if trainer.state.fn == "fit" and config.intervenes and config.on_bad_samples != "skip_step":
+            before_step = StepState(self._loop.state, self._loop.console, LightningLoggedValues(trainer, True))
+        lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._runner, self._leaves_out = runner, before_step is not None
+        self._guard = EvaluationGuard(
+            config, self._loop, runner, history, reports, before_step, lengths, trainer.sanity_checking
+        )
+        self._may_rerun = True
+        self._logged: dict[str, Tensor] = {}
+        self._names: set[str] = set()
+        self._batch_idx = self._loader = 0
+        self._patches = ExitStack()
+        if fit is None:
+            self._patches.callback(self._loop.signals.close)
+        is_within_ddp = self._leaves_out and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
+        owner = trainer.lightning_module if is_within_ddp else trainer.strategy
+        patch(self._patches, owner, self._step, _STEP_METHODS[stage])  # No exception may pass through DDP's forward.
+        patch(self._patches, trainer.lightning_module, self._log, "log")  # A running mean tells nothing after a NaN.
+
+    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._batch_idx, self._loader = batch_idx or 0, dataloader_idx
+
+    def _step(self, original: Wrapper, *arguments: Any) -> Any:
+        if is_replaying():
+            return original(*arguments)
+        self._logged, self._may_rerun = {}, True
+        position = self._loop.position()._replace(batch_idx=self._batch_idx)
+        loader = self._loader if self._loader or len(arguments) > 2 else None
+        arguments = self._guard.record(position, arguments, source_of(self._loaders, arguments))
+        try:
+            output = original(*arguments)
+        except Exception as error:
+            if is_control_flow(error) or (caught := self._guard.catch(error, loader, self._may_rerun)) is None:
+                raise
+        else:
+            if self._leaves_out or not self._trainer.sanity_checking:
+                self._guard.check(output, self._logged | self._runner.gathered(), loader)
+            return output
+        return self._stand_in(*caught, original)
+
+    def _stand_in(self, kept: MicroBatch, tie: Tie, original: Wrapper) -> Any:
+        """An output of the usual form that is all NaN. Running the step also makes the collectives that it owes."""
+        contents = ModuleContents(self._trainer.lightning_module)
+        with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
+            output = original(containers.map_tensors(kept.batch, tensors.fresh_copy), *kept.arguments)
+        contents.restore()
+        self._guard.undo()
+        return containers.map_tensors(output, unknown)
+
+    @around_compiled_code
+    def _log(self, original: Wrapper, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        original(name, value, *args, **kwargs)
+        self._note_logged(name, value, bool(kwargs.get("sync_dist") and kwargs.get("on_step")))
+
+    @torch.compiler.disable
+    def _note_logged(self, name: str, value: Any, has_synchronized: bool) -> None:
+        self._may_rerun &= not has_synchronized or self._loop.ranks.size == 1
+        self._names.add(name)
+        with self._loop.console.attempt("look at a logged value"):
+            self._logged |= results.of_logged(name, value)
+
+    def before_means(self) -> None:
+        """Lightning averages the ranks' counts of samples as integers, which is exact only while they are equal."""
+        if self._leaves_out and self._loop.ranks.size > 1 and self._loop.ranks.any(self._guard.has_left_out):
+            internals.count_samples_in_floats(internals.logged_results(self._trainer, validating=True))
+
+    def end(self) -> None:
+        aggregates = {}
+        if not self._trainer.sanity_checking:
+            for name, value in self._trainer.callback_metrics.items():
+                plain = name.partition("/dataloader_idx_")[0]
+                if isinstance(value, Tensor) and self._names & {plain, plain.removesuffix("_epoch")}:
+                    aggregates[name] = value
+        self._guard.finish(aggregates, self._loop.position()._replace(batch_idx=self._batch_idx), self._status)
+
+    def close(self) -> None:
+        self._patches.close()

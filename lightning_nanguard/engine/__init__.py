@@ -1,0 +1,1 @@
+"""One training step from top to bottom, with every rule and action. It knows no trainer."""

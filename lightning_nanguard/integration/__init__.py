@@ -1,3 +1,0 @@
-"""All that knows Lightning: its loops, checkpoints, loggers and private names, and every patch."""
-
-from lightning_nanguard.integration import namespaces as namespaces  # It has to be the first to import Lightning.

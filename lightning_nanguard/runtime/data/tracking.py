@@ -1,0 +1,93 @@
+"""Follows each batch of a `DataLoader` from its sampler, so that its samples are known."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.samples import BadSamples, SampleId
+from lightning_nanguard.runtime.data import internals
+from lightning_nanguard.runtime.data.loaders import Loader, Part
+from lightning_nanguard.runtime.data.tap import Draw, SamplerTap
+from lightning_nanguard.runtime.patching import Wrapper, patch
+
+_BATCHES_IN_TRANSIT = 2  # A loop may fetch one ahead, to know which is the last.
+
+
+class TrackedLoader:
+    """The user's loader keeps its sampler. Only the iterators that it makes get a tap in its place."""
+
+    def __init__(self, loader: DataLoader[Any], begin_pass: Callable[[], Draw], sample_id: SampleId | None) -> None:
+        self.original, self._loader, self._begin_pass = loader, Loader(loader, sample_id), begin_pass
+        self._sampler_name = "batch_sampler" if self._loader.collates else "sampler"
+        self._in_transit: deque[tuple[Any, Part]] = deque(maxlen=_BATCHES_IN_TRANSIT)
+        self._patches = ExitStack()
+        patch(self._patches, loader, self._make_iterator, internals.MAKE_ITERATOR)
+        if (iterator := internals.persistent_iterator(loader)) is not None:
+            if (tap := self._new_tap()) is not None:
+                setattr(iterator, internals.SAMPLER, tap)
+            self._follow(iterator, tap)
+
+    def _new_tap(self) -> SamplerTap | None:
+        sampler = getattr(self.original, self._sampler_name)
+        return SamplerTap(sampler, self._loader, self._begin_pass) if self._loader.has_keys else None
+
+    def _make_iterator(self, original: Wrapper) -> Iterator[Any]:
+        self._loader.collate_fn, attributes = self.original.collate_fn, vars(self.original)
+        sampler = attributes[self._sampler_name]
+        if (tap := self._new_tap()) is not None:
+            attributes[self._sampler_name] = tap
+        try:
+            iterator: Iterator[Any] = original()
+        finally:
+            attributes[self._sampler_name] = sampler
+        if internals.is_torchs(iterator):
+            self._follow(iterator, tap)
+        return iterator
+
+    def _follow(self, iterator: object, tap: SamplerTap | None) -> None:
+        """A `Patch` would keep the iterator and its workers alive."""
+        reference, next_batch = weakref.ref(iterator), getattr(type(iterator), internals.NEXT_BATCH)
+
+        def deliver() -> Any:
+            batch = next_batch(alive := reference())
+            part = None if tap is None else tap.delivered(internals.batches_ahead(alive))
+            self._in_transit.append((batch, part or Part(self._loader)))
+            return batch
+
+        vars(iterator)[internals.NEXT_BATCH] = deliver
+
+    def claim(self, batch: Any) -> Part | None:
+        """What is known about `batch`, if this loader gave that very object, and only once."""
+        waiting = list(self._in_transit)  # A thread of the user's may be fetching ahead.
+        places = [place for place, (each, _) in enumerate(waiting) if each is batch]
+        if not places:
+            return None
+        for _ in range(places[0] + 1):
+            self._in_transit.popleft()
+        return waiting[places[0]][1] if len(places) == 1 else Part(self._loader)
+
+    def close(self) -> None:
+        self._patches.close()
+        self._in_transit.clear()
+        self._loader.close()
+        if (iterator := internals.persistent_iterator(self.original)) is not None:
+            vars(iterator).pop(internals.NEXT_BATCH, None)
+            if isinstance(tap := getattr(iterator, internals.SAMPLER, None), SamplerTap):
+                setattr(iterator, internals.SAMPLER, tap.inner)
+
+
+def swap_out(
+    avoid: Callable[[], BadSamples | None], needs_good_ones: bool, console: Console, number: int | None, part: Part
+) -> Part:
+    """Put good samples in place of those that `avoid` gives, before they are fetched. `number` is the loader's."""
+    if part.keys is not None and (bad := avoid()) and (known := bad.of_loader("train", number)):
+        with console.attempt("swap a bad sample out"):
+            keys, replaced = part.loader.without_known(part.keys, known)
+            if len(replaced) < len(keys) or not needs_good_ones:
+                return part._replace(keys=keys, replaced=replaced)
+    return part

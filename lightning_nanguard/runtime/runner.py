@@ -1,0 +1,84 @@
+"""Calls the user's step outside the loop, for a replay."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard.core.records import Stage
+from lightning_nanguard.core.trouble import Position
+from lightning_nanguard.runtime import fsdp_internals, higher_order_internals, precision
+from lightning_nanguard.runtime.patching import Wrapper, nothing, patch, without_patches
+from lightning_nanguard.runtime.state import TrainingState
+
+
+def hold_scheduler(stack: ExitStack, scheduler: object) -> None:
+    patch(stack, scheduler, nothing, "step")
+    patch(stack, scheduler, without_patches, "state_dict")  # Its state is its attributes.
+
+
+def only_closure(original: Wrapper, *args: Any, closure: Any = None, **kwargs: Any) -> Any:
+    return (closure or next((argument for argument in args[-1:] if callable(argument)), nothing))()
+
+
+class StepRunner:
+    """An adapter says in `run` how to call the step, and in `detach` what else to cut it off from."""
+
+    stage: Stage = "train"
+    automatic = True
+    """Whether the loop calls backward and the optimizer, and not the user's step."""
+    has_synchronized = False
+    """Whether the last step that it ran asked for a logged value to be reduced over the ranks."""
+    autocast_dtype: torch.dtype | None = None
+    casts_itself: torch.dtype | None = None
+    """The dtype of an autocast that lies within the step, as in a model that Fabric or Accelerate has wrapped."""
+
+    def __init__(self, state: TrainingState, sharded: bool = False) -> None:
+        self.state, self.sharded = state, sharded
+        self.default_dtype = torch.get_default_dtype()
+
+    @contextmanager
+    def detached(self, position: Position) -> Iterator[None]:
+        """Within this the loop reports `position`, and the step reaches no logger, optimizer or scheduler."""
+        with ExitStack() as stack:
+            for optimizer in self.state.optimizers:
+                patch(stack, optimizer, only_closure, "step")
+            for scheduler in self.state.schedulers:
+                hold_scheduler(stack, scheduler)
+            if self.state.scaler is not None:
+                patch(stack, self.state.scaler, nothing, "unscale_", "step", "update")
+            for op, plain in higher_order_internals.plain_versions():
+                patch(stack, op, plain, "dispatch")
+            if self.sharded:
+                stack.push(lambda kind, *_: None if kind is None else fsdp_internals.abandon_step(self.state.wrapped))
+            if self.stage == "train":
+                stack.enter_context(torch.enable_grad())
+            self.detach(stack, position)
+            yield
+
+    def detach(self, stack: ExitStack, position: Position) -> None:
+        pass
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """The run's precision."""
+        return self._in_precision()
+
+    @contextmanager
+    def _in_precision(self) -> Iterator[None]:
+        torch.clear_autocast_cache()  # Or the casts of the weights would belong to an earlier graph.
+        dtype = self.autocast_dtype
+        autocast = torch.autocast(self.state.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+        with precision.default_dtype(self.default_dtype), autocast:
+            yield
+
+    def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> Any:
+        """Call the step. Its manual backward passes go to `backward`. Outside training, return its results."""
+        raise NotImplementedError
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Call the user's own hook."""
+
+    def after_backward(self) -> None:
+        """Call the user's own hooks, up to the optimizer's."""
