@@ -86,7 +86,7 @@ class TroubleHandler:
     def _explain_decision(self, decision: Decision, trouble: Trouble, earlier: Diagnosis | None) -> Diagnosis:
         if decision.is_repeat or (trouble.reading is None and not trouble.state and self._policy.state.streak):
             return self._diagnoser.repeat_last(self._stages.step.micro_batches)
-        if earlier is not None and not decision.is_drastic:
+        if earlier is not None and (trouble.is_harmless or not decision.is_drastic):  # It is from before the update.
             return earlier
         diagnosis = self.explain(trouble, afresh=decision.is_drastic)
         return replace(diagnosis, reproduction=diagnosis.reproduction or (earlier.reproduction if earlier else None))

@@ -50,6 +50,9 @@ class RowSearch:
             return
         if self.rows:
             self._verdict = "not confirmed: a good row there fails too, so position or chance may be to blame"
+            other = max(set(range(self._length)).difference(self.rows), default=0)
+            if fails(batches.with_rows(self._batch, [other] * self._length)):
+                return
         tiled = self._tile(fails)
         if tiled and len(tiled) == self._length:
             self._all_fail = True

@@ -24,7 +24,7 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, rea
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
-_MOST_EDITS = 16
+_MOST_EDITS, _HEALTHY_BATCHES = 16, 3
 _RECENT_STEPS = 100
 _LONGEST_CHAIN = 16
 _SHARE_OF_TIME = 2 / 3
@@ -92,7 +92,7 @@ class Repairer:
         """The first edit that passes and what was measured, or else why there is none."""
         if not culprits or culprits[0].place is None:
             return None, "the op was not found in your own code"
-        usual = checks.record_healthy(list(self._healthy), culprits[0])
+        usual = checks.record_healthy(list(self._healthy)[-_HEALTHY_BATCHES:], culprits[0])
         tried, nearest, untried = 0, "", ""
         for candidate in Candidates(flow, culprits, usual, checks.loss_is_finite, self._started):
             if not checks.can_judge(candidate) or (candidate.kind == "bound" and not takes_bounds):

@@ -186,7 +186,7 @@ def a_loss_that_stays_infinite(rank):
 
     made, guard = rank.batches(50), NanGuardCallback()
     actual = rank.train(Rooted(), made, guard, Sabotage([34], 1e25))
-    assert_identical(actual[:-1], rank.train(Rooted(), [*made[:32], *made[45:]])[:-1])
+    assert_identical(actual[:-1], rank.train(Rooted(), [*made[:32], *made[36:]])[:-1])
 
 
 def a_finite_wreck_leaves_a_good_checkpoint(rank):

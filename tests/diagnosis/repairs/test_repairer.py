@@ -39,7 +39,7 @@ def test_the_report_shows_the_lines_and_what_was_measured():
     lines = str(incident).splitlines()
     start = lines.index(f"  Patch       - {LOG_OF_ZERO[0]}")
     assert lines[start + 1] == f"              + {CLAMPED}"
-    assert "on 4 healthy batches nothing changes" in in_one_line(incident)
+    assert "on 3 healthy batches nothing changes" in in_one_line(incident)
     assert incident.cause.advice.startswith(f"Look at the data in row {BAD_ROW} first.")
     assert Path(incident.path, "fix.patch").read_text() == incident.cause.patch
     stored = incidents.read(incident.path)
