@@ -14,8 +14,8 @@ def _setting() -> str:
 def under_fabric() -> list[object]:
     if _setting().lower() not in _OFF:
         warnings.warn(
-            "NanGuard: NANGUARD is set, but nothing is guarded: Fabric has none of a Trainer's hooks. Call"
-            " `lightning_nanguard.explain` on a step that goes NaN.",
+            "NanGuard: NANGUARD is set, but nothing is guarded: Fabric has none of a Trainer's hooks. Use"
+            " `with lightning_nanguard.NanGuard(model, optimizer) as guard:` around your loop.",
             stacklevel=1,
         )
     return []

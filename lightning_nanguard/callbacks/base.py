@@ -36,9 +36,18 @@ class Callback(_BothCallbacks):
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Only Fabric calls this."""
         Console(fabric.is_global_zero).warn(
-            f"{type(self).__name__} does not support Lightning Fabric, and does nothing: this run is not guarded. It"
-            " needs the hooks of a `Trainer`."
+            f"{type(self).__name__} does not support Lightning Fabric, and does nothing: this run is not guarded."
+            " Use `with lightning_nanguard.NanGuard(model, optimizer) as guard:` around your loop."
         )
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Only Hugging Face's Trainer calls this."""
+        raise TypeError(
+            f"{type(self).__name__} is for Lightning's Trainer. For Hugging Face's, take it out of `callbacks`, and"
+            " call `lightning_nanguard.guard_trainer(trainer)` before `trainer.train()`."
+        )
+
+    on_train_begin = on_init_end
 
 
 Fit = TypeVar("Fit", MonitoredFit, GuardedFit)
@@ -94,6 +103,11 @@ class StepCallback(Callback, Generic[Fit]):
             )
         if trainer.fit_loop.total_batch_idx < 0:  # A new run. If it resumes one, the checkpoint is loaded after this.
             self._reset()
+
+    @override
+    def on_sanity_check_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._speaks_for(trainer):
+            crashes.record(trainer, self._history, None)
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -8,6 +8,7 @@ from lightning_nanguard.adapters.lightning import internals
 from lightning_nanguard.callbacks.base import Callback
 from lightning_nanguard.callbacks.nan_guard import NanGuardCallback
 from lightning_nanguard.callbacks.scanning import Scan
+from lightning_nanguard.core import files
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.runtime.internals import is_a
 
@@ -37,7 +38,7 @@ class DefaultGuard(Callback):
                 return
             if not any(isinstance(guard, Scan) for guard in own):
                 names = next((guard._sample_id for guard in own), None)  # noqa: SLF001
-                guards.append(Scan(os.fspath(trainer.default_root_dir), names, exits=True))
+                guards.append(Scan(files.scan_folder(os.fspath(trainer.default_root_dir)), names, exits=True))
         elif not own:
             guards.append(NanGuardCallback(**self._keywords))
         # A new list, since Lightning is iterating over the old one.

@@ -1,13 +1,13 @@
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
 from typing_extensions import override
 
-from lightning_nanguard.adapters.lightning import internals
+from lightning_nanguard.adapters.guard import Guard
+from lightning_nanguard.adapters.lightning import internals, spawned
 from lightning_nanguard.adapters.lightning.evaluation import GuardedEvaluation
 from lightning_nanguard.adapters.lightning.fit import GuardedFit
 from lightning_nanguard.adapters.lightning.loaders import LoaderTracker
@@ -15,13 +15,12 @@ from lightning_nanguard.callbacks.base import StepCallback, runs_on_xla
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import run_state
-from lightning_nanguard.core.policy import Policy, replaces_samples
-from lightning_nanguard.core.records import Incident, Stage, Stats
-from lightning_nanguard.core.run_state import RunState
-from lightning_nanguard.core.samples import BadSamples, SampleId
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.records import Incident, Stage
+from lightning_nanguard.core.samples import SampleId
 
 
-class NanGuardCallback(StepCallback[GuardedFit]):
+class NanGuardCallback(Guard, StepCallback[GuardedFit]):
     """Skips bad steps, rolls back a run that has lost what it had learned, and names the cause.
 
     A *fault* is a step with a non-finite gradient or buffer, an outsized gradient, or an exception that a non-finite
@@ -67,7 +66,6 @@ class NanGuardCallback(StepCallback[GuardedFit]):
     """
 
     _attachments = ("_fit", "_evaluation", "_loaders")
-    _policy_type = Policy
 
     def __init__(
         self,
@@ -94,36 +92,10 @@ class NanGuardCallback(StepCallback[GuardedFit]):
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name in config.Config.model_fields}
         super().__init__()
-        self._config = config.validate(keywords, type(self).__name__)
-        self._run, self._sample_id = RunState(), sample_id
+        self._configure(keywords, sample_id, type(self).__name__)
+        self._spawned_state = spawned.new_path(self)
         self._evaluation: GuardedEvaluation | None = None
         self._loaders: LoaderTracker | None = None
-
-    @classmethod
-    def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Build a guard from a YAML file whose keys are the constructor's keywords. ``overrides`` win over the file.
-
-        Raises:
-            ValueError: For an unknown or duplicate key, a value out of range, or a file over 1 MB.
-        """
-        config.validate({key: overrides[key] for key in overrides.keys() - {"sample_id"}}, f"{cls.__name__}.from_yaml")
-        return cls(**config.read_yaml(path) | overrides)
-
-    @property
-    def stats(self) -> Stats:
-        """The run's counts of ``steps``, ``faults``, ``overflows``, ``skipped_steps`` and so on."""
-        return self._history.stats
-
-    @property
-    def incidents(self) -> list[Incident]:
-        """The run's first 10 and latest 90 incidents, oldest first."""
-        return list(self._history.incidents)
-
-    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
-        """Override this to send an alert.
-
-        It is called on every rank, for a new incident and again whenever one leads to a rollback or a halt.
-        """
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -144,15 +116,19 @@ class NanGuardCallback(StepCallback[GuardedFit]):
             why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no guilty sample"
             Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
 
-    def _samples_to_avoid(self) -> BadSamples | None:
-        return self._history.bad_samples if replaces_samples(self._config, self._run) else None
-
     def _release_loaders(self) -> None:
         if self._loaders is not None:
             self._loaders.close()
             self._loaders = None
 
+    @override
+    def _latest_history(self) -> RunHistory:
+        if (state := spawned.collect(self._spawned_state)) is not None:
+            self._load(state)
+        return self._history
+
     def __getstate__(self) -> dict[str, Any]:
+        self._latest_history()
         return super().__getstate__() | {
             "_config": self._config.model_dump(),
             "_policy": run_state.to_dict(self._run),
@@ -160,7 +136,7 @@ class NanGuardCallback(StepCallback[GuardedFit]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_sample_id": None} | state)
+        super().__setstate__({"_sample_id": None, "_spawned_state": ""} | state)
         self._config = config.Config.model_validate(state["_config"])
         self._run = run_state.from_dict(vars(self).pop("_policy"))
 
@@ -195,7 +171,14 @@ class NanGuardCallback(StepCallback[GuardedFit]):
         self._drop_evaluation()
         if not runs_on_xla(trainer) and (notify := self._lead(trainer, warns=False)) is not None:
             self._evaluation = GuardedEvaluation(
-                trainer, stage, self._config, self._history, notify, self._fit, self._loaders
+                trainer,
+                stage,
+                self._config,
+                self._history,
+                notify,
+                self._fit,
+                self._loaders,
+                not self._policy_type.trains,
             )
 
     def _drop_evaluation(self) -> None:
@@ -256,26 +239,13 @@ class NanGuardCallback(StepCallback[GuardedFit]):
         self._drop_evaluation()
         self._release_loaders()
         super().on_exception(trainer, pl_module, exception)
+        spawned.leave(trainer, self._spawned_state, self)
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._release_loaders()
         super().teardown(trainer, pl_module, stage)
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"policy": run_state.to_dict(self._run)}
-
-    @override
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        super()._load(state_dict)
-        self._run = run_state.from_dict(state_dict.get("policy", {}))
-        self._history.bad_samples.give_new_chance()
-
-    @override
-    def _reset(self) -> None:
-        super()._reset()
-        self._run = RunState()
+        spawned.leave(trainer, self._spawned_state, self)
 
 
 def _guards(trainer: pl.Trainer) -> list[NanGuardCallback]:

@@ -17,6 +17,10 @@ def join(folder: str, name: str) -> str:
     return posixpath.join(folder, name)
 
 
+def scan_folder(root: str) -> str:
+    return join(root, f"nanguard_runs/scan-{uuid.uuid4().hex[:8]}")
+
+
 def exists(path: str) -> bool:
     filesystem, inner = url_to_fs(path)
     return bool(filesystem.exists(inner))

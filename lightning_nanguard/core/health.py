@@ -4,13 +4,14 @@ It judges nothing by itself: `Health` only notes what the policy has found and d
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.trouble import Verdict
 
 _FIRST_DESCENT = 20
+_CURVE_POINTS = 64
 
 Level = Literal["bad", "fair", "good", "unknown"]
 LEVELS: tuple[Level, ...] = ("bad", "fair", "good", "unknown")
@@ -34,6 +35,9 @@ class Health:
     """What is true of the loss and may be bad, and since which step."""
     losses: tuple[float, float, float] | None = None
     """The first, the best and the last."""
+    curve: list[float | None] = field(default_factory=list)
+    """The loss at every `stride` steps, or `None` where it was not finite."""
+    stride: int = 1
     nonfinite_state: tuple[int, str] | None = None
     """Since which step, and what."""
     last_restore: int | None = None
@@ -53,6 +57,11 @@ class Health:
         elif verdict is Verdict.HARMLESS:
             self.harmless += 1
             self.note_first_trouble(step)
+
+    def add_to_curve(self, loss: float | None) -> None:
+        self.curve.append(loss)
+        if len(self.curve) > _CURVE_POINTS:
+            self.curve, self.stride = self.curve[::2], 2 * self.stride
 
     def since(self, earlier: tuple[int, str] | None, now: tuple[int, str] | None) -> tuple[int, str] | None:
         """Turn the number of steps for which something has lasted into the step at which it began."""
@@ -105,6 +114,8 @@ def assess(health: Health, totals: Mapping[str, int], status: str, error: str = 
         where = f" after step {health.last_step:,}" if totals["steps"] else ""
         reason = "; ".join(filter(None, reasons))
         return Assessment("bad", f"Ended by an exception{where}", reason, found.since, is_lost=True)
+    if status in ("running", "silent") and not totals["steps"]:
+        return Assessment("unknown", "No step yet", "it is still preparing, or was killed" * (status == "silent"))
     if status == "silent" and found.level != "bad":
         return Assessment("fair", f"Stopped writing after step {health.last_step:,}")
     return found

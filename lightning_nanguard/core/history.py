@@ -67,7 +67,8 @@ class RunHistory:
 
     def find(self, cause: Cause, stage: Stage = "train") -> Incident | None:
         """The incident into which `cause` folds."""
-        return next((each for each in self.incidents if each.stage == stage and is_same(each.cause, cause)), None)
+        faults = (each for each in self.incidents if each.stage == stage and each.action in ("warn", "skip"))
+        return next((each for each in faults if is_same(each.cause, cause)), None)
 
     def add(self, incident: Incident) -> Incident | None:
         """Keep an incident, and return the one that has to go for it."""

@@ -67,7 +67,7 @@ class Cause:
     evidence: str | None = field(default=None, compare=False)
     advice: str | None = field(default=None, compare=False)
     _finding: Finding | None = field(default=None, compare=False, repr=False)
-    _field: str | None = field(default=None, compare=False, repr=False)  # The one of the batch, for `input`.
+    _field: str | None = field(default=None, compare=False, repr=False)  # The batch's that is not finite.
 
     def __post_init__(self) -> None:
         if self._finding is not None:
@@ -82,8 +82,8 @@ def finding_of(cause: Cause) -> Finding:
 
 
 def fold_key(cause: Cause) -> tuple[object, ...]:
-    """A non-finite input is one incident however it was made, since only a search for its samples shows that."""
-    return ("input",) if cause.phase == "input" else (cause.phase, cause.op, cause.file, cause.line)
+    """A non-finite field is one incident however it was made, since only a search for its samples shows that."""
+    return (cause.phase, cause._field, *(() if cause.phase == "input" else (cause.op, cause.file, cause.line)))
 
 
 def is_same(one: Cause, other: Cause) -> bool:
@@ -111,6 +111,11 @@ class Diagnosis:
     """Whether every micro-batch that holds one has a stand-in, on every rank."""
     is_repeated: bool = False
     """Whether it only gives the last cause again."""
+    is_presumed: bool = False
+    """Whether the fault only looks like others of that cause, and was not replayed."""
+    has_other_cause: bool = False
+    """Whether other samples of the step fail for another reason."""
+    other: "Diagnosis | None" = None
 
 
 @dataclass(frozen=True)
@@ -145,14 +150,21 @@ class Occurrence:
     rows: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     parameters: str = ""
+    module: str | None = None
+    rank: int | None = None
+    """On several ranks."""
+    is_presumed: bool = False
 
     def describe(self, stage: Stage) -> str:
         rows, samples = (wording.listing(each, 10) for each in (self.rows, self.samples))
         parts = [
             _when(stage, self.position),
+            self.module and wording.module_name(self.module),
+            "" if self.rank is None else f"rank {self.rank}",
             rows and f"rows {rows}",
             samples and f"samples {samples}",
             self.parameters,
+            "presumed, with no replay" * self.is_presumed,
         ]
         return "; ".join(filter(None, parts))
 
@@ -167,15 +179,15 @@ def affected(parameters: Sequence[str]) -> str:
 
 @dataclass(kw_only=True)
 class Incident:
-    """A fault and its repeats. `str(incident)` is the report. The place, parameters and cause are the first one's.
+    """A fault and its repeats, or one rollback or halt. `str(incident)` is the report. The cause is the first fault's.
 
     Attributes:
         total_batch_idx: The first guilty batch, counted from 0 over the whole run.
         batch_idx: The same batch, counted within its epoch.
         epoch: Its epoch.
-        global_step: `trainer.global_step` when that batch began.
+        global_step: The trainer's step count when that batch began.
         action: The strongest action taken: `warn`, `skip`, `rollback` or `halt`.
-        count: How often the same phase, op and line were at fault.
+        count: How often the same phase, op, line and batch field were at fault.
         parameters: The parameters with non-finite gradients or values.
         stage: `train`, `validate`, `test` or `predict`. Outside training, `batch_idx` counts that stage's batches.
         samples: The guilty samples of every repeat and rank, as indices into the loader's dataset; the first 1,000.
@@ -199,18 +211,28 @@ class Incident:
     _id: str = field(default="", repr=False)
     _step: int = field(default=0, repr=False)  # On the loggers' axis.
     _latest: Occurrence | None = field(default=None, repr=False)
-    _actions: list[Occurrence] = field(default_factory=list, repr=False)  # The latest rollbacks, and any halt.
+    _actions: list[Occurrence] = field(default_factory=list, repr=False)  # Rollbacks and halts, up to format version 3.
+    _modules: list[str] = field(default_factory=list, repr=False)  # Those of its faults, up to a few.
+    _ranks: list[int] = field(default_factory=list, repr=False)
+    _presumed: int = field(default=0, repr=False)
     _reproduction: str | None = field(default=None, repr=False)  # Its path, if it is not in the incident's folder.
 
     def __str__(self) -> str:
         when, last = _when(self.stage, self), self._latest
+        has_repeats = self.count > 1 and (self.action in ("warn", "skip") or last is None or last.step != self._step)
         samples = ("Samples", self._blame.describe(self.count))
         finding = finding_of(self.cause).inserting(samples, before=("In fp32", "Patch", "Upstream", "No patch"))
         finding = finding.adding(
             ("Note", blames_the_code(self)),
             ("Affected", affected(self.parameters)),
-            ("When", f"{self.count:,} times. The above is of the first: {when}" if self.count > 1 else when),
-            ("Latest", last.describe(self.stage) if last and self.count > 1 else None),
+            ("When", f"{self.count:,} times. The above is of the first: {when}" if has_repeats else when),
+            (
+                "Presumed",
+                f"{self._presumed:,} of them only look the same, and were not replayed" * bool(self._presumed),
+            ),
+            ("Modules", wording.listing(self._modules, 5) if len(self._modules) > 1 else None),
+            ("Ranks", wording.listing(sorted(self._ranks), 8) if len(self._ranks) > 1 else None),
+            ("Latest", last.describe(self.stage) if last and has_repeats else None),
             *(("Guard", f"Step {each.step:,}: {each.outcome}") for each in self._actions if len(self._actions) > 1),
             ("Guard", self._outcome if len(self._actions) <= 1 else None),
             ("Fix", self.cause.advice),
@@ -264,5 +286,5 @@ class TrainingHaltedError(RuntimeError):
         else:
             way_on = "Fix the cause, then go on with " + self.args[2].format(path=self.checkpoint_path)
             if self.incident.cause.phase == "divergence":
-                way_on += "\nThat restores the old learning rate. To set another, start a new fit from those weights."
+                way_on += "\nIts optimizer has the old learning rate. To set another, load only the weights."
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

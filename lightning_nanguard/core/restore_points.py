@@ -103,6 +103,8 @@ class RestorePoints:
             return Answer(has_died or levels.is_lost(present, lowest), best, present, passed[best])
         lowest = min((point.level for point in self.kept), default=math.inf)
         usable = [point for point in self.kept if point.losses and not levels.is_lost(point.level, lowest)]
+        if lowest == math.inf:  # The loop shows no loss.
+            usable = [point for point in self.kept if self.updates - point.updates >= LOSS_WINDOW]
         newest = next(reversed(usable or self.kept[:1]), None)
         if present is not None and losses and None not in losses.values():  # The snapshots fail too.
             return Answer(False, newest, present)

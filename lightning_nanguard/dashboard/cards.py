@@ -17,8 +17,8 @@ _CODE = ("  Patch", "   ")
 Entry = dict[str, Any]
 
 
-def card(incident: Entry, start: int, stop: int) -> Entry:
-    """It says what happened at each of its steps from `start` up to `stop`."""
+def card(incident: Entry, start: int, stop: int, chosen: int | None = None) -> Entry:
+    """It says what happened at each of its steps from `start` up to `stop`, and at the `chosen` one."""
     step, global_step, count = incident["step"], incident["global_step"], incident["count"]
     steps_by_action: dict[str, list[int]] = {}
     for at, action, _ in incident["events"]:
@@ -43,13 +43,16 @@ def card(incident: Entry, start: int, stop: int) -> Entry:
     if global_step != step:
         details.append(f"Global step {global_step:,}")
         note = (
-            f"Step {step:,} is when the guard noticed this, on the axis that Lightning's loggers use. Global step"
-            f" {global_step:,} is trainer.global_step when the batch that the report names began, and counts the steps"
+            f"Step {step:,} is when the guard noticed this, on the loggers' axis. Global step"
+            f" {global_step:,} is the trainer's count when the batch that the report names began, and counts the steps"
             " of every optimizer."
         )
     kept = {key: incident[key] for key in ("id", "step", "stage", "action", "count", "title")}
-    in_view = [(at, text) for at, _, text in incident["events"] if start <= at < stop and text and count > 1]
-    kept["occurrences"] = dict(in_view[:_MOST_OCCURRENCES])
+    texts = [(at, text) for at, _, text in incident["events"] if text and count > 1]
+    in_view = [each for each in texts if start <= each[0] < stop][:_MOST_OCCURRENCES]
+    kept["occurrences"] = dict(in_view + [each for each in texts if each[0] == chosen])
+    is_drastic = incident["action"] in ("rollback", "halt")  # Up to format version 3 those came late in an incident.
+    kept["opens_at"] = steps_by_action.get(_done(incident["action"]), [step])[-1] if is_drastic else step
     return kept | {"heading": heading, "details": details, "note": note, "report": _unwrapped(incident)}
 
 

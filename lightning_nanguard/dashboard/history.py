@@ -81,7 +81,7 @@ def _writers(records: Iterable[Record], kind: str) -> list[tuple[list[Record], i
         if record.header["kind"] == kind:
             by_writer[record.header["started"], record.header["fit"]].append(record)
     writers = [sorted(by_writer[key], key=lambda record: record.header["number"]) for key in sorted(by_writer)]
-    firsts = [writer[0].header["first_step"] if kind == "layers" or _trains(writer) else _END for writer in writers]
+    firsts = [writer[-1].header["first_step"] if kind == "layers" or _trains(writer) else _END for writer in writers]
     ends = [_END if first == _END else min(firsts[index + 1 :], default=_END) for index, first in enumerate(firsts)]
     return list(zip(writers, ends, strict=True))
 
@@ -95,9 +95,11 @@ def _add_incidents(incidents: dict[str, dict[str, Any]], entries: list[dict[str,
     """A record holds an incident as it is by then, but only those of its events that are new."""
     for entry in entries:
         if entry["step"] < before:
-            events = incidents.get(entry["id"], {}).get("events", [])
-            events += [event for event in entry["events"] if event[0] < before]
-            incidents[entry["id"]] = entry | {"events": events}
+            known, kept = incidents.get(entry["id"]), [event for event in entry["events"] if event[0] < before]
+            if kept or not known or before == _END:  # What came after the step of a resume has been undone.
+                count = entry["count"] - (len(entry["events"]) - len(kept))
+                events = [*(known["events"] if known else ()), *kept]
+                incidents[entry["id"]] = entry | {"events": events, "count": max(count, 1)}
 
 
 def join(records: Sequence[Record]) -> History:
@@ -139,7 +141,7 @@ def join(records: Sequence[Record]) -> History:
         heat={name: heat[name] for name in shown},
         incidents=sorted(incidents.values(), key=lambda entry: entry["step"]),
         latest=fits[-1][-1].header if fits else {},
-        resumes=[writer[0].header["first_step"] for writer in fits[1:] if writer[0].header["lineage"]],
+        resumes=[writer[-1].header["first_step"] for writer in fits[1:] if writer[0].header["lineage"]],
         first=first,
         last=last,
     )

@@ -52,5 +52,5 @@ class NanGuardPlugin(TBPlugin):  # type: ignore[misc]
             return Respond(request, "There is no such run.", "text/plain", code=404)
         width = min(max(query.get("width", _MOST_BUCKETS, int), 1), _MOST_BUCKETS)
         start, stop = query.get("start", type=int), query.get("stop", type=int)
-        body = view(loaded.history, start, stop, width, query.get("channel", ""))
+        body = view(loaded.history, start, stop, width, query.get("channel", ""), query.get("at", type=int))
         return Respond(request, run | body | {"notice": loaded.notice}, "application/json")

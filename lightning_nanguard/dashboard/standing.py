@@ -83,12 +83,14 @@ def _gains(totals: Mapping[str, int], health: Health) -> dict[str, Any]:
         "rolled_back": count["rolled_back_steps"],
         "replaced": count["replaced_samples"],
         "left_out": count["left_out_samples"],
+        "losses": health.losses,
+        "curve": health.curve,
         "rate": health.rate,
         "lr_factor": health.lr_factor,
     }
 
 
-def _row(run: Run, age: float, was_resumed: bool) -> dict[str, Any]:
+def _row(run: Run, age: float, resumed_at: int | None) -> dict[str, Any]:
     if not (summaries := run.summaries):
         verdict = Assessment("unknown", "No readable records" if run.is_guarded else "Not guarded")
         if run.has_layer_values:
@@ -99,7 +101,8 @@ def _row(run: Run, age: float, was_resumed: bool) -> dict[str, Any]:
     if status == "running" and age > max(_LEAST_SILENCE_SECONDS, _GAPS_OF_SILENCE * summary["longest_gap"]):
         status = "silent"
     verdict = assess(health, summary["totals"], status, summary["error"])
-    if was_resumed:  # The run that took over has the verdict.
+    is_branch = status == "finished" or (status == "halted" and (resumed_at or 0) < health.last_step)
+    if resumed_at is not None and not is_branch:  # The run that took over has the verdict.
         verdict = replace(verdict, level="unknown")
     healths = [health, *(each["health"] for each in summaries if not each["trained"])]
     firsts = [step for step in (verdict.since, *(each.first_trouble for each in healths)) if step is not None]
@@ -116,18 +119,17 @@ def _row(run: Run, age: float, was_resumed: bool) -> dict[str, Any]:
 def overview(runs: Mapping[str, Run], now: float) -> list[dict[str, Any]]:
     """A row for each run, the worst first and then the latest."""
     resumed_in = {
-        each["lineage"][-1]: name
+        each["lineage"][-1]: (name, each["first_step"])
         for name, run in runs.items()
         for each in run.summaries
         if each["lineage"] and each["trained"]
     }
     rows: list[dict[str, Any]] = []
     for name, run in runs.items():
-        successors = (resumed_in.get(each["fit"], name) for each in run.summaries)
-        row = {"name": name, "stamp": run.stamp, "resumed_in": next((to for to in successors if to != name), None)}
-        has_ended_early = any(each["status"] != "finished" for each in run.summaries)
-        was_resumed = bool(row["resumed_in"]) and has_ended_early
-        rows.append(row | {"is_guarded": run.is_guarded} | _row(run, now - run.stamp[0], was_resumed))
+        successors = (resumed_in.get(each["fit"], (name, 0)) for each in run.summaries)
+        successor, resumed_at = next((each for each in successors if each[0] != name), (None, None))
+        row = {"name": name, "stamp": run.stamp, "resumed_in": successor, "is_guarded": run.is_guarded}
+        rows.append(row | _row(run, now - run.stamp[0], resumed_at))
     return sorted(rows, key=_urgency)
 
 

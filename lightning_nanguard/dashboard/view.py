@@ -61,6 +61,9 @@ def _heat(history: History, channel: str, edges: np.ndarray) -> dict[str, Any] |
         return None
     heat, sampled = history.heat["grad_norm" if channel == _FINITE_NORMS else channel], None
     cells = _cells(heat, edges, lowest_is_worst=channel.endswith("headroom"))
+    if channel in ("grad_norm", _FINITE_NORMS):
+        spans = _overlaps(heat, edges)
+        sampled = [[int(heat.starts[s.start]), int(heat.ends[s.stop - 1])] if s.start < s.stop else None for s in spans]
     if channel == "grad_norm":
         cells[_cells(history.heat["nonfinite"], edges) > events.ZERO] = events.OVERFLOWED
         cells[_cells(_in_faults(history), edges) > events.ZERO] = events.NOT_FINITE
@@ -80,8 +83,10 @@ def _marked(history: History, bit: int) -> np.ndarray:
     return np.sort(steps[bits & bit != 0])
 
 
-def view(history: History, start: int | None, stop: int | None, width: int, channel: str) -> dict[str, Any]:
-    """The steps from `start` up to `stop` in `width` buckets at most."""
+def view(
+    history: History, start: int | None, stop: int | None, width: int, channel: str, at: int | None = None
+) -> dict[str, Any]:
+    """The steps from `start` up to `stop` in `width` buckets at most. The open report is of step `at`."""
     start = history.first if start is None else min(max(start, history.first), history.last)
     stop = history.last + 1 if stop is None else min(max(stop, start + 1), history.last + 1)
     edges = np.unique(np.linspace(start, stop, min(width, stop - start) + 1).round().astype(np.int64))
@@ -99,7 +104,8 @@ def view(history: History, start: int | None, stop: int | None, width: int, chan
         "marks": {name: np.diff(np.searchsorted(steps, edges)).tolist() for name, steps in marked.items()},
         "links": {name: cards.links(history.incidents, name, steps, edges) for name, steps in marked.items()},
         "resumes": history.resumes,
-        "incidents": [cards.card(incident, start, stop) for incident in history.incidents],
+        "rollbacks": marked["rollback"].tolist(),
+        "incidents": [cards.card(incident, start, stop, at) for incident in history.incidents],
         "channels": _channels(history),
         "heat": _heat(history, channel, edges),
     }

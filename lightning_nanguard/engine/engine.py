@@ -12,6 +12,7 @@ from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.records import Incident, TrainingHaltedError
 from lightning_nanguard.core.step_rules import OUTSIZED, as_measured, fault
 from lightning_nanguard.core.trouble import Plan, Reading, Trouble, Verdict
+from lightning_nanguard.diagnosis.repairs.repairer import HEALTHY_BATCHES
 from lightning_nanguard.engine.errors import Errors
 from lightning_nanguard.engine.samples import BadSamples
 from lightning_nanguard.engine.stages import Stages
@@ -91,6 +92,8 @@ class Engine(Stages):
                     self._conclude(step, step.reading, step.plan)
             finally:
                 self.close_step()
+            if self.diagnoser.too_early and self.history.applied - self.history.health.harmless >= HEALTHY_BATCHES:
+                self.handler.try_again()
         self.loop.signals.release()
         return step
 
@@ -268,7 +271,9 @@ class Engine(Stages):
             self.status = "finished" if error is None else "halted" if has_halted else "failed"
             self.incidents.save()
             self.monitor.flush(self.status, error)
-            if self.status != "failed" and self.policy.trains:
+            if not self.policy.trains:
+                self.monitor.notices.scan_totals(self.status, self.dirpath)
+            elif self.status != "failed":
                 self.monitor.notices.totals(self.status)
         self.recovery.rates.apply(1)
 

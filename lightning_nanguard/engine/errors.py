@@ -2,7 +2,6 @@
 
 import math
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from lightning_nanguard.recovery import scale
 from lightning_nanguard.runtime import containers, tensors
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.patching import Wrapper
+from lightning_nanguard.runtime.runner import loss_in
 
 _CONTROL_FLOW = ("StopIteration", "MisconfigurationException", "_TunerExitException", "TrainingHaltedError")
 
@@ -74,15 +74,15 @@ class Errors:
     @torch.compiler.disable
     def _stand_in(self, tie: Tie) -> Any:
         """An output of the usual form for the code that follows. It is all NaN, and its gradients are 0."""
-        output, state = containers.map_tensors(tie.output, unknown), self._state
+        state, old = self._state, loss_in(tie.output)
         if not self._automatic:
             if state.scaler is not None:
                 scale.end_skipped_step(state.scaler, state.optimizers[0], lower=False)
-            return output
+            return containers.map_tensors(tie.output, unknown)
         weights = [weight for weight in state.model.parameters() if weight.requires_grad and tensors.is_plain(weight)]
         loss = torch.full((), math.nan, device=state.device, requires_grad=True)
         loss = sum((0 * weight.sum().to(loss) for weight in weights), loss.clone())
-        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+        return loss if old is None else containers.map_tensors(tie.output, lambda t: loss if t is old else unknown(t))
 
     @torch.compiler.disable
     def _run_again(self, tie: Tie, step: Wrapper, arguments: tuple[Any, ...]) -> Any:

@@ -3,9 +3,11 @@
 import math
 import uuid
 from contextlib import suppress
+from typing import Any
 
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.core.levels import LOSS_WINDOW, median
 from lightning_nanguard.core.policy import Policy
 from lightning_nanguard.core.trouble import NonFiniteState, Plan, Reading, Verdict
 from lightning_nanguard.measure.meter import Meter
@@ -13,7 +15,7 @@ from lightning_nanguard.reporting.notices import Notices
 from lightning_nanguard.reporting.scalars import Scalars
 from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime.loop import Loop
-from lightning_nanguard.runtime.optimizers import has_one_falling_loss, learning_rates
+from lightning_nanguard.runtime.optimizers import has_one_falling_loss, learning_rates, rates_as_set
 
 
 class Monitor:
@@ -45,8 +47,16 @@ class Monitor:
         self.timeline = None
         if timeline and loop.loggers.has_tensorboard:
             records = Records(loop.loggers, self.fit_id, history.lineage, self.step_number)
-            self.timeline = Timeline(records, history, loop.loggers.hyperparameters())
+            self.timeline = Timeline(records, history, loop.loggers.hyperparameters() | self._optimizer_settings())
+            self.flush()  # A run that is killed or still compiling is guarded all the same.
         history.lineage.append(self.fit_id)
+
+    def _optimizer_settings(self) -> dict[str, Any]:
+        state, settings = self._loop.state, dict[str, Any]()
+        with suppress(Exception):
+            settings["optimizer"] = ", ".join(dict.fromkeys(type(each).__name__ for each in state.optimizers))
+            settings["lr"] = max(filter(math.isfinite, rates_as_set(state.optimizers, state.schedulers).values()))
+        return settings
 
     def count(self, step_number: int, reading: Reading, plan: Plan, replaced: float = 0.0) -> None:
         """`replaced` is the share of the step's samples that were."""
@@ -94,6 +104,9 @@ class Monitor:
         if self._is_blown_up and not was_blown_up and self._policy.follows_loss:
             self.mark_spike()
         timeline.add(self.step_number, reading, plan.verdict)
+        if self.step_number % (health := self._history.health).stride == 0:
+            latest = self._policy.state.levels.losses[-min(health.stride, LOSS_WINDOW) :]
+            health.add_to_curve(median(latest) if latest and math.isfinite(reading.loss) else None)
         if timeline.is_due(self.step_number):
             self.flush()
 

@@ -38,9 +38,12 @@ class Stages:
         self.snapshots = Snapshots(config, loop, self.before_step.attributes)
         self.recovery = Recovery(loop, history, policy, self.snapshots, self.state_check.find)
 
-        dirpath = loop.ranks.broadcast(config.folder or files.join(loop.log_dir(self.monitor.fit_id), "nanguard"))
+        self.dirpath = dirpath = loop.ranks.broadcast(
+            config.folder or files.join(loop.log_dir(self.monitor.fit_id), "nanguard")
+        )
         self.incidents = Incidents(loop, history, dirpath, self.monitor.timeline, notify, policy.trains)
-        beside_checkpoints = loop.checkpoints.folder and files.join(loop.checkpoints.folder, "reproductions")
+        folder = loop.checkpoints.folder if policy.trains else None
+        beside_checkpoints = folder and files.join(folder, "reproductions")
         for_reproductions = beside_checkpoints if config.save_reproductions is None else dirpath
         self.diagnoser = Diagnoser(
             policy, loop, history, self.before_step, self.recorder, for_reproductions, self.snapshots.at_newest

@@ -12,6 +12,7 @@ from lightning_nanguard.core.records import Diagnosis, Outcome, TrainingHaltedEr
 from lightning_nanguard.core.restore_points import RestorePoint
 from lightning_nanguard.core.run_rules import Decision
 from lightning_nanguard.core.trouble import NonFiniteState, Plan, Reading, Trouble, Verdict
+from lightning_nanguard.diagnosis import advice
 from lightning_nanguard.engine.question import Question
 from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.recovery.actions import describe_skip
@@ -68,7 +69,9 @@ class TroubleHandler:
             diagnosis = self._explain_decision(decision, trouble, diagnosis)
             self._policy.update_health(self._history.health)
             skip_text = self._describe_skip(diagnosis, trouble)
-            outcome = self._recovery.act(decision, trouble, skip_text, has_line=diagnosis.cause.file is not None)
+            outcome = self._recovery.act(
+                decision, trouble, skip_text, blames_rate=advice.blames_the_rate(diagnosis.cause)
+            )
             if decision.is_about_level:
                 outcome = replace(outcome, text=outcome.text + self._save_good_checkpoint())
             if decision.is_drastic:
@@ -90,6 +93,11 @@ class TroubleHandler:
             return earlier
         diagnosis = self.explain(trouble, afresh=decision.is_drastic)
         return replace(diagnosis, reproduction=diagnosis.reproduction or (earlier.reproduction if earlier else None))
+
+    def try_again(self) -> None:
+        with self._loop.signals.held():
+            for cause in self._diagnoser.try_again():
+                self._stages.incidents.revise(cause)
 
     def put_back_buffers(self) -> None:
         """Those that have turned NaN between steps, if nothing else has."""

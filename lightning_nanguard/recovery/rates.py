@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_nanguard.runtime import internals
+from lightning_nanguard.runtime.optimizers import rates_as_set
 from lightning_nanguard.runtime.patching import patch, without_patches
 from lightning_nanguard.runtime.state import TrainingState
 
@@ -29,7 +29,7 @@ class RateCut:
         self._is_lifted = False
         self._patched: list[Any] = []
         self._patches = ExitStack()
-        self._first_rates = {id(group): group.get("lr") for group in self._groups()}
+        self._as_set = rates_as_set(state.optimizers, state.schedulers)
 
     def _groups(self) -> list[_Group]:
         return [group for optimizer in self._state.optimizers for group in optimizer.param_groups]
@@ -89,15 +89,5 @@ class RateCut:
     def highest(self) -> tuple[float, float] | None:
         """The highest rate that the user has set, and the own rate that its schedule has now reached."""
         with self.lifted():
-            groups = [(each, group) for each in self._state.optimizers for group in each.param_groups]
-            rates = [(self._as_set(*each), float(each[1]["lr"])) for each in groups if each[1].get("lr") is not None]
-        return max(rates, default=None)
-
-    def _as_set(self, optimizer: Optimizer, group: _Group) -> float:
-        """`OneCycleLR` keeps its peak in the group and `CyclicLR` to itself. `ReduceLROnPlateau` keeps nothing."""
-        place = [each is group for each in optimizer.param_groups].index(True)
-        for scheduler in self._state.schedulers:
-            if hasattr(scheduler, "max_lrs") and scheduler.optimizer is optimizer:
-                return float(scheduler.max_lrs[place])
-        first = optimizer.defaults.get("lr") if len(optimizer.param_groups) == 1 else self._first_rates.get(id(group))
-        return float(group.get("max_lr") or group.get("initial_lr") or first or group["lr"])
+            rates = [(id(group), float(group["lr"])) for group in self._groups() if group.get("lr") is not None]
+        return max(((self._as_set.get(key, rate), rate) for key, rate in rates), default=None)

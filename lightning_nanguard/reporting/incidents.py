@@ -5,13 +5,14 @@ import posixpath
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from lightning_nanguard.core import files, tags, wording
 from lightning_nanguard.core.formats import incidents
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import (
     ACTIONS,
-    Action,
+    Cause,
     Diagnosis,
     Incident,
     Occurrence,
@@ -19,6 +20,7 @@ from lightning_nanguard.core.records import (
     affected,
     blames_the_code,
     finding_of,
+    with_facts,
     without_private_data,
 )
 from lightning_nanguard.core.trouble import Trouble
@@ -53,49 +55,65 @@ class Incidents:
             _read_back(incident)
 
     def report(self, diagnosis: Diagnosis, trouble: Trouble, outcome: Outcome, step: int) -> Incident:
-        """Open an incident, or fold the diagnosis into one with the same cause."""
+        """Open an incident, or fold the diagnosis into one with the same cause. A rollback or a halt never folds."""
         outcome = outcome if self._acts else Outcome("warn", "")
-        action = outcome.action
+        cause, is_drastic = diagnosis.cause, outcome.action in ("rollback", "halt")
         occurrence = Occurrence(
             step=step,
             position=diagnosis.position,
-            action=action,
+            action=outcome.action,
             outcome=outcome.text,
-            rows=(diagnosis.cause.rows or ())[:_LISTED],
+            rows=(cause.rows or ())[:_LISTED],
             samples=tuple(sample.index for sample in diagnosis.samples[:_LISTED] if sample.index is not None),
             parameters=affected(trouble.parameters),
+            module=cause.module,
+            rank=cause.rank if self._ranks.size > 1 else None,
+            is_presumed=diagnosis.is_presumed,
         )
-        actions = [occurrence] if action in ("rollback", "halt") else []
-        if (incident := self._history.find(diagnosis.cause, diagnosis.stage)) is not None:
-            incident._latest, incident._actions = occurrence, [*incident._actions, *actions][-_LISTED:]
+        known = self._history.find(cause, diagnosis.stage)
+        if known is not None and not is_drastic:
+            incident = known
             incident.count += not diagnosis.is_repeated or trouble.reading is not None
-            self.samples.add(incident, diagnosis.samples)
             if trouble.is_harmless and incident.action == "skip" and _ALSO_APPLIED not in incident._outcome:
                 incident._outcome += _ALSO_APPLIED
-            is_news = self._repeat(incident, outcome, step)
         else:
-            is_news, name = True, self._ranks.broadcast(uuid.uuid4().hex[:6])
             incident = Incident(
                 **diagnosis.position._asdict(),
-                action=action,
+                action=outcome.action,
                 parameters=trouble.parameters,
                 stage=diagnosis.stage,
-                cause=diagnosis.cause,
+                cause=cause,
                 _outcome=outcome.text,
-                _id=name,
+                _id=self._ranks.broadcast(uuid.uuid4().hex[:6]),
                 _step=step,
-                _latest=occurrence,
-                _actions=actions,
             )
-            self.samples.add(incident, diagnosis.samples)
-            if outcome.topic:
-                self._history.explained.append(f"{name} {outcome.topic}")
+            if known is not None and (cause.phase in ("input", "forward", "backward") or diagnosis.is_repeated):
+                _take_over(incident, known, is_another=not diagnosis.is_repeated or trouble.reading is not None)
+        _add_occurrence(incident, occurrence)
+        self.samples.add(incident, diagnosis.samples)
+        if incident is not known:
+            self._history.explained += [f"{incident._id} {outcome.topic}"] * bool(outcome.topic)
             self._open(incident, diagnosis.reproduction)
-        if is_news:
+        if incident is not known or self._repeat(incident, outcome, step):
             with self._console.attempt("run `on_incident`"):
                 self._notify(incident)
         self._mark(incident, occurrence)
+        if diagnosis.other is not None and not is_drastic:
+            self.report(diagnosis.other, trouble, outcome, step)
         return incident
+
+    def revise(self, cause: Cause) -> None:
+        """A later look at an incident's first fault has found out more."""
+        if (incident := self._history.find(cause)) is not None:
+            incident.cause, self._unsaved[incident._id] = (
+                replace(cause, rows=cause.rows or incident.cause.rows),
+                incident,
+            )
+            self.save()
+            if cause.patch:
+                self._say(
+                    incident, f"NanGuard: now that healthy batches have run, there is a tested patch.\n{incident}"
+                )
 
     def _mark(self, incident: Incident, occurrence: Occurrence) -> None:
         health, headline = self._history.health, finding_of(incident.cause).headline
@@ -144,16 +162,16 @@ class Incidents:
                 files.remove(incident.path)
 
     def _repeat(self, incident: Incident, outcome: Outcome, step: int) -> bool:
-        """Return whether the repeat led to a stronger action than before, or to a rollback."""
+        """Return whether the repeat is news, as one is that leads to a stronger action than before."""
         action = outcome.action
         stronger = ACTIONS.index(action) > ACTIONS.index(incident.action)
-        news = stronger or outcome.is_news or action in ("rollback", "halt")
+        news = stronger or outcome.is_news
         says_more = outcome.is_notable and self._history.is_first_mention(f"{incident._id} {outcome.topic or action}")
         if stronger or (action == incident.action and outcome.is_notable):
             incident.action, incident._outcome = action, outcome.text
         self._unsaved[incident._id] = incident
         if news or says_more:
-            self._say(incident, f"NanGuard: step {step:,}: {outcome.text}", action)
+            self._say(incident, f"NanGuard: step {step:,}: {outcome.text}")
         elif (note := blames_the_code(incident)) and self._history.is_first_mention(f"{incident._id} code"):
             self._say(incident, f"NanGuard: {note}")
         elif str(incident.count).rstrip("0") == "1":
@@ -163,8 +181,8 @@ class Incidents:
         self.save()
         return news
 
-    def _say(self, incident: Incident, text: str, action: Action | None = None) -> None:
-        if self._acts and (action or incident.action) != "halt":  # The exception carries the report.
+    def _say(self, incident: Incident, text: str) -> None:
+        if self._acts and incident.action != "halt":  # The exception carries the report.
             self._console.say(wording.printable(text), logging.WARNING)
 
     def _show(self, incident: Incident) -> None:
@@ -183,6 +201,26 @@ class Incidents:
                     incidents.write(incident.path, incident)
         self._unsaved.clear()
         self.samples.save()
+
+
+def _add_occurrence(incident: Incident, occurrence: Occurrence) -> None:
+    incident._latest = occurrence
+    incident._presumed += occurrence.is_presumed
+    if occurrence.module and occurrence.module not in incident._modules and len(incident._modules) < 100:
+        incident._modules.append(occurrence.module)
+    if occurrence.rank is not None and occurrence.rank not in incident._ranks:
+        incident._ranks.append(occurrence.rank)
+
+
+def _take_over(incident: Incident, known: Incident, is_another: bool) -> None:
+    """Only the first fault of a cause gets experiments, so a rollback or a halt for that cause shows their results."""
+    since = f"{wording.count(known.count, 'time')}. The above was measured at the first, at step {known._step:,}"
+    incident.cause, incident.samples = with_facts(known.cause, ("Earlier", since)), known.samples
+    incident._blame = replace(known._blame, shown=known._blame.shown.copy())
+    incident.count = known.count + is_another
+    beside_it = known.path and files.join(known.path, incidents.REPRODUCTION)
+    with suppress(Exception):
+        incident._reproduction = known._reproduction or (beside_it if beside_it and files.exists(beside_it) else None)
 
 
 def _read_back(incident: Incident) -> None:

@@ -35,6 +35,8 @@ class SampleList:
             if incident._id in kept.incidents:
                 continue
             kept.incidents.append(incident._id)
+            if incident.action in ("rollback", "halt") and kept.index in incident.samples:
+                continue  # It has taken that over from an earlier incident.
             blame.samples += 1
             if len(blame.shown) < _SHOWN:
                 blame.shown.append(str(kept))

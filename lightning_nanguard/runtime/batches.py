@@ -1,7 +1,7 @@
 """The rows of a batch."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,3 +85,31 @@ def outstanding_rows(batch: Any) -> set[int]:
             peaks = tensor.detach().reshape(len(tensor), -1).abs().amax(1).float()
             found.update((peaks > _STANDS_OUT * peaks.median().clamp(min=1)).nonzero().flatten().tolist())
     return found
+
+
+def converter(given: Any, taken: Any) -> Callable[[Any], Any] | None:
+    """The way from a batch like `given` to one like `taken`, if that only picks, moves, casts and reshapes fields."""
+    fields, rows, places = [leaf for _, leaf in containers.leaves(given)], length(taken), {}
+    for path, leaf in containers.leaves(taken):
+        if (place := next((at for at, field in enumerate(fields) if _is_copy(leaf, field)), None)) is not None:
+            places[path] = place
+        elif isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,):
+            return None
+
+    def convert(batch: Any) -> Any:
+        def pick(path: containers.Path, old: Any) -> Any:
+            new = fresh[places[path]][1] if path in places else old
+            is_reshaped = isinstance(old, Tensor) and path in places and old.shape != fields[places[path]].shape
+            new = new.reshape(-1, *old.shape[1:]) if is_reshaped else new
+            return new.to(old) if isinstance(old, Tensor) else new
+
+        fresh = containers.leaves(batch)
+        return containers.walk(taken, pick, copies=True)
+
+    return convert if places else None
+
+
+def _is_copy(leaf: Any, field: Any) -> bool:
+    if not (isinstance(leaf, Tensor) and isinstance(field, Tensor)):
+        return type(leaf) in (list, tuple) and type(field) is type(leaf) and leaf == field
+    return leaf.numel() == field.numel() and len(set(tensors.checksums([leaf, field.to(leaf)]))) == 1

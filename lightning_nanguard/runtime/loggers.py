@@ -39,6 +39,10 @@ class Board(Logger):
         super().__init__(name, log)
         self._writer, self._prefix = writer, prefix
 
+    @property
+    def log_dir(self) -> str:
+        return str(self._writer().get_logdir())
+
     def scalars(self, step: int, common: Mapping[str, float], per_parameter: Mapping[str, float]) -> None:
         if self._log is not None:
             self._log({**common, **per_parameter}, step)
@@ -54,7 +58,7 @@ class Board(Logger):
     def records(self, summary: Summary, step: int) -> None:
         """A local file is flushed, so that a live run shows. Elsewhere that would be an upload to wait for."""
         internals.add_summary(writer := self._writer(), summary, step)
-        if files.is_local(str(writer.get_logdir())):
+        if files.is_local(self.log_dir):
             writer.flush()
 
     def close(self) -> None:

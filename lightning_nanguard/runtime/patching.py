@@ -3,7 +3,8 @@
 A patch is on one object, and lasts no longer than the run. Besides those in `PATCHED`, it
 
 - puts a tap between a loader's sampler and its iterator, and on that iterator's next batch (`data/tracking.py`),
-- stands in front of the signal handlers, so that they wait for a whole state (`signals.py`), and
+- stands in front of the signal handlers, so that they wait for a whole state (`signals.py`),
+- watches `GradScaler.scale` until a plain loop's first step (`adapters/plain/misuse.py`), and
 - swaps the code objects of the user's functions while it tests an edit (`diagnosis/repairs/editor.py`).
 """
 
@@ -18,17 +19,21 @@ Wrapper = Callable[..., Any]
 """Gets the original method, and then the call's arguments."""
 
 PATCHED = {
-    "to keep a step's batch and catch its exceptions": "training_step backward validation_step test_step predict_step",
-    "to judge an update after every hook, and leave it out": "_clip_gradients optimizer_step step",
+    "to keep a step's batch and catch its exceptions": "training_step compute_loss backward",
+    "to do so outside training": "validation_step test_step predict_step",
+    "to judge an update after every hook, and leave it out": "_clip_gradients clip_grad_norm_ optimizer_step step",
     "to take a step again with other samples": "run on_train_batch_end",
     "to know a batch's samples": "process_dataloader convert_input batch_to_device _get_iterator",
+    "to do so under Hugging Face's Trainer": "get_train_dataloader get_resumed_dataloader",
+    "to see that Trainer's run and steps end": "train _maybe_log_save_evaluate",
+    "to keep the guard's state in its checkpoints": "_save_optimizer_and_scheduler _load_optimizer_and_scheduler",
     "to see each value that is logged outside training": "log",
     "to show the cut of the learning rate to loggers, and hide it from checkpoints": "get_last_lr state_dict",
     "to keep bad state out of checkpoints": "save_checkpoint _remove_checkpoint _link_checkpoint",
     "to know which saver is saving": "on_train_epoch_end on_validation_end",
     "to have the last word on a fit": "on_train_end on_exception",
     "to run a module in fp32": "forward",
-    "to cut a replay off from the run": "print unscale_ update dispatch",
+    "to cut a replay or a scan off from the run": "print unscale_ update dispatch update_lr_schedulers",
 }
 """What no hook can do, and the methods that it takes."""
 

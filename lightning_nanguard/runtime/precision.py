@@ -12,6 +12,14 @@ from torch import Tensor, nn
 from lightning_nanguard.runtime import containers
 from lightning_nanguard.runtime.patching import is_patched, patch
 
+AUTOCAST_DTYPES = {
+    "16-mixed": torch.float16,
+    "fp16": torch.float16,
+    "bf16-mixed": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
+"""By Lightning's and Accelerate's names."""
+
 
 def to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -23,6 +23,10 @@ def only_closure(original: Wrapper, *args: Any, closure: Any = None, **kwargs: A
     return (closure or next((argument for argument in args[-1:] if callable(argument)), nothing))()
 
 
+def loss_in(output: Any) -> Any:
+    return output.get("loss") if hasattr(output, "get") else output[0] if isinstance(output, tuple) else output
+
+
 class StepRunner:
     """An adapter says in `run` how to call the step, and in `detach` what else to cut it off from."""
 
@@ -32,8 +36,6 @@ class StepRunner:
     has_synchronized = False
     """Whether the last step that it ran asked for a logged value to be reduced over the ranks."""
     autocast_dtype: torch.dtype | None = None
-    casts_itself: torch.dtype | None = None
-    """The dtype of an autocast that lies within the step, as in a model that Fabric or Accelerate has wrapped."""
 
     def __init__(self, state: TrainingState, sharded: bool = False) -> None:
         self.state, self.sharded = state, sharded
@@ -63,15 +65,17 @@ class StepRunner:
 
     def forward_context(self) -> AbstractContextManager[Any]:
         """The run's precision."""
-        return self._in_precision()
+        return self.in_precision(self.autocast_dtype)
 
     @contextmanager
-    def _in_precision(self) -> Iterator[None]:
+    def in_precision(self, dtype: torch.dtype | None) -> Iterator[None]:
         torch.clear_autocast_cache()  # Or the casts of the weights would belong to an earlier graph.
-        dtype = self.autocast_dtype
         autocast = torch.autocast(self.state.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
         with precision.default_dtype(self.default_dtype), autocast:
             yield
+
+    def drop_own_autocast(self, stack: ExitStack) -> None:
+        """For a replay in another precision: turn off any that lies within the step."""
 
     def run(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> Any:
         """Call the step. Its manual backward passes go to `backward`. Outside training, return its results."""

@@ -100,7 +100,7 @@ class TrainingState:
         return {}
 
     def callbacks(self) -> dict[str, Any]:
-        """Those whose `state_dict` describes the training, and so goes back with the weights."""
+        """Those whose `state_dict` may hold weights, and then goes back with the model's."""
         return {}
 
     def communication_memory(self) -> dict[str, dict[Any, Any]]:

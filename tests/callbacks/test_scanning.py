@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_nanguard import NanGuardCallback, scan
@@ -102,3 +102,31 @@ def test_the_variable_scans_a_whole_epoch_of_a_resumed_script_and_exits(bad, cod
     assert f"scanned 120 samples in 10 steps, and found {code} cause" in caplog.text
     assert {path: path.read_bytes() for path in before} == before
     assert set(Path().rglob("*.ckpt")) <= before.keys()
+
+
+def test_it_looks_like_the_users_own_fit_and_writes_none_of_its_files():
+    class Curious(Model):
+        def training_step(self, batch, batch_idx):
+            self.logger.experiment.add_histogram("targets", batch[1])
+            Path(self.logger.log_dir, "note.txt").write_text(self.trainer.checkpoint_callback.dirpath)
+            return self.loss(batch) * torch.tensor(1 - self.global_step / self.trainer.max_steps).rsqrt()
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.loss(batch))
+
+        def on_train_epoch_end(self):
+            scores.append(self.trainer.callback_metrics["val_loss"])
+
+        def configure_callbacks(self):
+            return [LearningRateMonitor(), ModelCheckpoint("saved", save_last=True)]
+
+    scores, data = [], pl.LightningDataModule.from_datasets(table(input=[119]), table(), batch_size=8)
+    found = scan(torch.compile(Curious(), backend="eager"), data, max_steps=4, **QUIET)
+    assert (by_phase(found), len(scores)) == ({"input": [119]}, 1)
+    assert [path.name for path in Path().iterdir()] == ["nanguard_runs"]
+
+
+def test_an_averaged_run_is_scanned_with_its_trained_weights():
+    spoiled = Model().state_dict() | {"net.0.bias": torch.full((8,), math.nan)}
+    torch.save({"state_dict": spoiled, "current_model_state": Model().state_dict()}, "ema.ckpt")
+    assert scan(Model(), DataLoader(table(), 12), ckpt_path="ema.ckpt", **QUIET) == []

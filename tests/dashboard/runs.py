@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
@@ -39,6 +39,7 @@ from tests.helpers import (
 SPIKES = {"rollback_on_spike": True}
 MARKUP = "<img src=x onerror=alert(1)>"
 LONG = "a sweep over the learning rate, with a long name"
+FORKED = dict.fromkeys([4, 12, 15, 16, 17], "input")
 CULPRITS = {1101: "extra.200", 1102: "extra.7", 1103: "extra.90"}
 
 
@@ -170,6 +171,16 @@ def write(folder):
     run("resumed", Model(), make_batches(90), max_steps=90, ckpt_path=raised.value.checkpoint_path)
     with pytest.raises(TrainingHaltedError):
         run("left halted", Model(), made, guard={"action": "halt", "patience": 2, "dirpath": folder.parent})
+
+    saver, made = ModelCheckpoint(folder.parent, every_n_train_steps=10, save_top_k=-1), make_batches(20, FORKED)
+    with pytest.raises(TrainingHaltedError):
+        run("trunk", Model(), made, saver, guard={"action": "halt", "patience": 3})
+    run("branch", Model(), make_batches(20), ckpt_path=folder.parent / "epoch=0-step=10.ckpt")
+    with contextlib.suppress(KeyError), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NanGuardCallback, "on_exception", lambda *args: None)  # As if it were killed.
+        trainer = make_trainer(NanGuardCallback(), num_sanity_val_steps=1, **board(folder, "starting"))
+        (model := Evaluated()).validation_step = lambda batch: {}[0]
+        trainer.fit(model, loader(made), loader(made))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeline, "_FLUSH_STEPS", 2)  # More records than TensorBoard would keep under one tag.

@@ -27,6 +27,7 @@ def test_each_nonfinite_gradient_is_red_at_its_own_step(url, open_tab, channel, 
     for step, name in CULPRITS.items():
         assert len(red[step]) == 3
         assert any(tooltip_at(tab, step, y).startswith(f"{name}: {value}\nstep {step:,}") for y in red[step])
+    assert ("largest norm in steps 1,088 to 1,095" in tooltip_at(tab, 1092, 10)) == (channel == "grad_norm")
 
 
 def test_hovering_over_a_red_dot_names_its_parameter_and_no_neighbour(url, open_tab):

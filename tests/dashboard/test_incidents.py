@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.dashboard.runs import LONG, MARKUP
-from tests.dashboard.server import expect, shows, x_of
+from tests.dashboard.server import expect, shows, wait_for, x_of
 
 pytestmark = pytest.mark.xdist_group("dashboard")
 FAULT_LANE, EVALUATION_LANE, ROLLBACK_LANE = 21, 35, 49
@@ -43,18 +43,6 @@ def test_a_mark_zooms_to_its_step_and_tells_of_that_occurrence(url, open_tab):
     tab.locator("#marks").click(position={"x": x_of(tab, 130), "y": FAULT_LANE})
     shows(tab, "troubled 90-170")
     expect(tab.locator("#report h3")).to_contain_text("At step 130: batch 130 of epoch 0")
-
-
-def test_each_rollback_keeps_its_account(url, open_tab):
-    tab = open_tab(url, run=f"{LONG} 10 rollback")
-    tab.locator(".incident").last.click()
-    expect(tab.locator("#report pre")).to_have_text(re.compile("Step 98: .*Step 197: ", re.S))
-
-
-def test_a_card_says_what_was_done_when(url, open_tab):
-    card = open_tab(url, run="halted").locator(".incident").last
-    expect(card.locator("b")).to_have_text("Step 63 · skipped, then halted at step 64")
-    expect(card).to_contain_text("2 times, last at step 64")
 
 
 def test_a_test_on_its_own_shows_its_incidents_and_takes_no_steps_from_a_fit(url, open_tab):
@@ -102,3 +90,28 @@ def test_the_address_holds_the_run_the_incident_the_zoom_and_the_filter(url, ope
     expect(tab.locator("#report h2")).to_have_text("Step 221 · rolled back")
     page.go_back()
     shows(tab, "overview")
+
+
+def test_each_rollback_has_its_own_card_and_the_heading_lists_them(url, open_tab):
+    tab = open_tab(url, run=f"{LONG} 10 rollback")
+    expect(tab.locator(".incident.rollback b")).to_have_text(["Step 98 · rolled back", "Step 197 · rolled back"])
+    expect(tab.locator("#verdict")).to_contain_text("rolled back at steps 98, 197")
+
+
+@pytest.mark.parametrize(("run", "kind", "step"), [("halted", "halt", 64), ("version 2", "rollback", 9)])
+def test_a_click_on_a_card_goes_to_its_halt_or_rollback(url, open_tab, page, run, kind, step):
+    open_tab(url, run=run).locator(f".incident.{kind}").click()
+    page.wait_for_url(re.compile(f"nanguard.at={step}(&|$)"))
+
+
+def test_an_open_report_keeps_its_step_when_the_chart_is_panned(url, open_tab):
+    (incident,) = wait_for(url, "view?run=many records")["incidents"]
+    tab = open_tab(url, run="many records", incident=incident["id"], at="105", steps="500-540")
+    expect(tab.locator("#report h3")).to_contain_text("At step 105")
+
+
+def test_the_counts_of_a_branch_leave_out_what_came_after_its_checkpoint(url):
+    counts = {
+        run: [each["count"] for each in wait_for(url, f"view?run={run}")["incidents"]] for run in ("trunk", "branch")
+    }
+    assert counts == {"trunk": [4, 5], "branch": [1]}

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("dashboard")
 def test_a_resumed_run_continues_the_one_that_it_came_from(url, open_tab):
     tab = open_tab(url, run="resumed")
     shows(tab, "resumed 0-90 grad_norm")
-    expect(tab.locator(".incident").last).to_contain_text("then halted at step 64")
+    expect(tab.locator(".incident").last).to_contain_text("Step 64 · halted")
     view = wait_for(url, "view?run=resumed")
     assert [step for step, bounds in enumerate(view["loss"]) if bounds is None] == [63, 64]
     assert view["marks"]["halt"][64] == 1

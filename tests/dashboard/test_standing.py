@@ -34,6 +34,8 @@ VERDICTS = {
     "validated": ("fair", "4 faults in evaluation 40 steps, .* 24 left-out validation samples", "finished"),
     "tested": ("fair", "2 faults in evaluation", "finished"),
     "trained and tested": ("fair", "2 faults in evaluation 20 steps", "finished"),
+    "trunk": ("bad", "Halted at step 17", "halted .*; resumed in branch"),
+    "starting": ("unknown", "No step yet", "(running|silent)"),
     "layers alone": ("unknown", "Layer values only", "last wrote"),
 }
 
@@ -71,11 +73,12 @@ def test_the_overview_lists_the_worst_first_with_their_causes(url, logdir, open_
     ("text", "title", "cell"),
     [
         ("not guarded", "Run", "^unguarded"),
-        ("log in module gate gave -inf, which reached the loss. first trouble at step 30 39", "Run", "^two optimizers"),
-        ("left halted", "Cause", "^log in module"),  # The first incident was that of `sqrt`.
-        ("10 rollback", "Rate now", r"^0\.1 cut to 0\.01"),
-        ("10 rollback", "Steps kept", "^2 of 200"),
-        ("10 rollback", "Rolled back", "^198"),
+        ("-inf gate optimizers", "Run", "^two optimizers"),
+        ("left halted log", "Cause", "^log in module"),  # The first incident was that of `sqrt`.
+        ("rate=10 rollback", "Rate now", r"^0\.1 cut to 0\.01"),
+        ("sweep lr > 1 level=fair", "Steps kept", "^2 of 200"),
+        ("sweep lr<1e-1", "Loss", r"^[\d.]+ → [\d.]+ best"),
+        ("restored lr=1e1", "Rolled back", "^198"),
         ("validated", "Samples", "24 left out"),
     ],
 )
@@ -115,3 +118,24 @@ def test_an_unknown_run_in_the_address_is_named(url, open_tab, page):
     page.goto(f"{url}#nanguard&nanguard.run=gone")
     expect(tab.locator("#notice")).to_contain_text("no run named gone")
     expect(tab.locator("#overview")).to_be_visible()
+
+
+def test_a_count_filters_and_the_way_back_keeps_the_filter_and_the_order(url, open_tab):
+    shows(tab := open_tab(url, order="-run"), "overview")
+    tab.locator("#verdict button", has_text="without faults").click()
+    expect(tab.locator("#search")).to_have_value("level=good")
+    names = column(tab, "Run").all_inner_texts()
+    assert set(column(tab, "Verdict").locator("strong").all_inner_texts()) == {"No faults"}
+    tab.locator("tbody a", has_text="healthy").click()
+    shows(tab, "healthy")
+    expect(tab.locator("#filter")).to_have_value("")
+    tab.locator("#all").click()
+    expect(column(tab, "Run")).to_have_text(names)
+    expect(column(tab, "Loss").first.locator("path")).to_have_attribute("d", re.compile("^M.*L"))
+
+
+def test_the_name_and_the_verdict_stay_in_view_on_a_narrow_screen(url, open_tab):
+    shows(tab := open_tab(url, size=(800, 600), filter=LONG), "overview")
+    tab.locator("#overview").evaluate("table => table.scrollTo(5000, 0)")
+    name, verdict = (column(tab, title).first.bounding_box() for title in ("Run", "Verdict"))
+    assert 0 <= name["x"] < name["x"] + name["width"] <= verdict["x"] + 1 < verdict["x"] + verdict["width"] < 400

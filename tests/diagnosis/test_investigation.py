@@ -337,7 +337,7 @@ def test_wrecked_weights_are_named_even_if_some_rows_survive_them():
     def step(model, x, y, gate):
         return model.net(x).exp().mean()
 
-    (incident,) = guarded(Step(step), make_batches(4), Sabotage([2], 1e15)).incidents
+    incident, _ = guarded(Step(step), make_batches(4), Sabotage([2], 1e15)).incidents
     assert "Weights: their norm went" in incident.cause.evidence
 
 

@@ -57,14 +57,14 @@ def test_a_healthy_run_is_untouched_and_gets_no_warning(name, recwarn):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in HEALTHY])
 def test_a_failure_is_survived_and_explained(name):
-    case, guard = load(name), NanGuardCallback()
-    truth = case.TRUTH
+    truth = (case := load(name)).TRUTH
+    guard = NanGuardCallback(**truth.get("guard", {}))
     if name in BY_CHANCE and not fails_as_stated(case):
         pytest.skip("this build of torch draws, rounds or differentiates otherwise")
     model, halted = train(case, guard)
 
     assert halted if truth["phase"] == "state" else is_finite(model.state_dict())
-    assert (halted or guard.stats.rollbacks > 0) == truth["persistent"]
+    assert truth["persistent"] in (None, halted or guard.stats.rollbacks > 0)
     if truth["phase"] == "divergence":
         assert not halted
         assert first_loss(case, model.state_dict()) < first_loss(case) / 10

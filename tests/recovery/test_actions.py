@@ -59,8 +59,8 @@ def test_a_rollback_restores_the_best_snapshot_and_time_goes_on(precision):
 
 def test_finite_wrecked_weights_roll_back_after_patience_and_the_report_says_why():
     guard = guarded(Model(), make_batches(25), Sabotage([12], 1e30), guard=QUICK)
-    (incident,) = guard.incidents
-    assert (guard.stats.faults, guard.stats.rollbacks, incident.count, incident.action) == (3, 1, 3, "rollback")
+    skips, incident = guard.incidents
+    assert (guard.stats.faults, guard.stats.rollbacks, skips.count, incident.action) == (3, 1, 2, "rollback")
     assert str(incident).startswith("NanGuard: the run diverged")
 
 
@@ -80,7 +80,7 @@ def test_a_wreck_that_shows_in_few_rows_is_not_blamed_on_their_data():
             return torch.optim.SGD(self.parameters(), 1e-3)
 
     batches = [torch.tensor([1.0, *[-1.0] * 7]).roll(shift) for shift in range(25)]
-    (incident,) = guarded(Counts(), batches, guard=QUICK).incidents
+    _, incident = guarded(Counts(), batches, guard=QUICK).incidents
     assert (incident.action, incident.cause.phase, incident.samples) == ("rollback", "divergence", ())
     saved = Path(incident.path, "report.md").read_text()
     assert "Look at the data" not in saved
@@ -195,7 +195,7 @@ def test_the_halt_checkpoint_resumes():
     guard = NanGuardCallback(action="halt", patience=3)
     trainer = fit(Model(adam, decaying), make_batches(20), guard, ckpt_path=error.checkpoint_path)
     assert trainer.global_step == 20
-    assert (guard.stats.faults, guard.incidents[0].action) == (3, "halt")
+    assert (guard.stats.faults, guard.incidents[-1].action) == (3, "halt")
 
 
 @pytest.mark.parametrize("poisoned", ["net.0.weight", "net.1.running_var"])

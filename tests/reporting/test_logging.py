@@ -150,7 +150,7 @@ def test_a_rollback_shows_in_the_scalars_and_the_text_tab():
     assert scalars["nanguard/rollbacks"] == {3: 1, 6: 2, 9: 2}
     assert scalars["nanguard/lr_factor"] == pytest.approx({3: 1, 6: 0.1, 9: 0.1})
     events = EventAccumulator("logs/lightning_logs/version_0").Reload()
-    (tag,) = [tag for tag in events.Tags()["tensors"] if tag.startswith("nanguard_incident/")]
+    _, tag = [tag for tag in events.Tags()["tensors"] if tag.startswith("nanguard_incident/")]
     assert events.Tensors(tag)[-1].tensor_proto.string_val[0].startswith(b"```\nNanGuard: finite gradients went")
 
 
@@ -206,7 +206,7 @@ def test_on_incident_hears_of_news_and_not_of_repeats():
 
     heard = []
     fit(Model(), make_batches(10), Alerting(patience=3), Sabotage([2], 1e30))
-    assert heard == [("skip", 1, True), ("rollback", 3, True)]
+    assert heard == [("skip", 1, True), ("rollback", 1, True)]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_run_full_of_faults_writes_a_bounded_number_of_records_and_keeps_every
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     guarded(Model(), make_batches(4, {1: "input"}) * 200, logger=(logger := TensorBoardLogger("logs")))
     records = records_in(logger)
-    assert [record.arrays["steps"][-1] for record in records] == [*range(1, 400, 4), 799]
+    assert [record.arrays["steps"][-1] for record in records[1:]] == [*range(1, 400, 4), 799]
     assert len(records[-1].arrays["nonfinite"]) == 1
     run = history.join(records)
     assert run.heat["nonfinite"].starts.tolist() == run.heat["nonfinite"].ends.tolist() == list(range(1, 800, 4))
@@ -51,7 +51,7 @@ def test_a_repeat_has_its_own_rows_and_its_own_step_in_the_text_tab():
     made = make_batches(30, {3: "forward"})
     made[12][2][4, 0] = 0
     guard = guarded(Model(), made, logger=(logger := TensorBoardLogger("logs")))
-    assert "batch 12 of epoch 0, global step 12; rows 4" in one_line(guard.incidents[0])
+    assert "batch 12 of epoch 0, global step 12; module `gate`; rows 4" in one_line(guard.incidents[0])
     texts = EventAccumulator(logger.log_dir, size_guidance={"tensors": 0}).Reload()
     (tag,) = [tag for tag in texts.Tags()["tensors"] if "incident" in tag]
     assert [event.step for event in texts.Tensors(tag)] == [3, 12]

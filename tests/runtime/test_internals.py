@@ -48,6 +48,9 @@ def test_the_scaler():
     assert (internals.scale_tensor(scaler), internals.is_unscaled(scaler, optimizer)) == (8, False)
     scaler.unscale_(optimizer)
     assert internals.is_unscaled(scaler, optimizer)
+    assert internals.awaits_update(scaler)
+    scaler.update()
+    assert not internals.awaits_update(scaler)
     assert [internals.unscales_itself(make([weight])) for make in (adam, partial(adam, fused=True))] == [False, True]
 
 

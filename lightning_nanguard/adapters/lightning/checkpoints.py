@@ -22,7 +22,7 @@ from lightning_nanguard.runtime.patching import Wrapper, nothing, patch
 from lightning_nanguard.runtime.ranks import Ranks
 
 _PATHS_KEPT = 100
-_SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end", "on_train_end", "on_exception")
+SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end", "on_train_end", "on_exception")
 _RECORDS = (
     "best_model_path",
     "best_model_score",
@@ -59,7 +59,7 @@ class LightningCheckpoints(Checkpoints):
 
     def follow_savers(self, stack: ExitStack) -> None:
         for saver in self._savers:
-            patch(stack, saver, partial(self._saver_hook, saver), *_SAVING_HOOKS)
+            patch(stack, saver, partial(self._saver_hook, saver), *SAVING_HOOKS)
 
     def _saver_hook(self, saver: Any, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         outer, self._saver = self._saver, saver

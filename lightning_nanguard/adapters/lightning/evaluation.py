@@ -30,7 +30,7 @@ _STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": 
 
 
 class GuardedEvaluation:
-    """Of the sanity check it reports only an exception that ends the fit. Validation will meet the same batches."""
+    """Of a scan's validation or the sanity check, it reports only an exception that ends the fit."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class GuardedEvaluation:
         notify: Callable[[Incident], None],
         fit: GuardedFit | None,
         loaders: LoaderTracker | None,
+        is_scan: bool,
     ) -> None:
         self._trainer, self._loop = trainer, loop_of(trainer) if fit is None else fit.loop
         self._loaders = loaders
@@ -55,8 +56,9 @@ class GuardedEvaluation:
             before_step = StepState(self._loop.state, self._loop.console, LightningLoggedValues(trainer, True))
         lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         self._runner, self._leaves_out = runner, before_step is not None
+        self._is_quiet = trainer.sanity_checking or is_scan
         self._guard = EvaluationGuard(
-            config, self._loop, runner, history, reports, before_step, lengths, trainer.sanity_checking
+            config, self._loop, runner, history, reports, before_step, lengths, self._is_quiet
         )
         self._may_rerun = True
         self._logged: dict[str, Tensor] = {}
@@ -119,7 +121,7 @@ class GuardedEvaluation:
 
     def end(self) -> None:
         aggregates = {}
-        if not self._trainer.sanity_checking:
+        if not self._is_quiet:
             for name, value in self._trainer.callback_metrics.items():
                 plain = name.partition("/dataloader_idx_")[0]
                 if isinstance(value, Tensor) and self._names & {plain, plain.removesuffix("_epoch")}:

@@ -163,9 +163,13 @@ def averaged_tensors(callback: Any) -> dict[str, Tensor]:
 
 
 def seed_empty_average(callback: Any, model: LightningModule) -> None:
-    """SWA hands back its average at the end even if that is of nothing, and so still the untrained weights."""
-    if getattr(callback, "n_averaged", None) == 0:
-        callback.transfer_weights(model, callback._average_model)
+    """It hands back its average at the end even if that is of nothing, and so still the untrained weights."""
+    if (average := callback._average_model) is not None and averaged_tensors(callback).get("n_averaged") == 0:
+        for target, source in zip(average.parameters(), model.parameters(), strict=True):
+            target.data.copy_(source)
+        if not hasattr(callback, "n_averaged"):  # `WeightAveraging` hands back the buffers too.
+            for buffer, present in zip(average.module.buffers(), model.buffers(), strict=True):
+                buffer.copy_(present)
 
 
 def mark_averaged(trainer: Trainer, global_step: int) -> None:

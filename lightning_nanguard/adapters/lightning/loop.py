@@ -21,8 +21,7 @@ from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.ranks import Ranks
 from lightning_nanguard.runtime.state import TrainingState
 
-_KEEP_THEIR_STATE = ("Checkpoint", "Timer", "BaseFinetuning", "SpikeDetection", "StepCallback")
-"""Their state describes files, the clock, the optimizers' groups or the guard, and none of those goes back."""
+_HOLD_NO_WEIGHTS = ("Checkpoint", "SpikeDetection", "StepCallback")
 
 
 class LightningState(TrainingState):
@@ -63,7 +62,7 @@ class LightningState(TrainingState):
         return {
             f"{type(callback).__name__}[{index}]": callback
             for index, callback in enumerate(internals.callbacks(self._trainer))
-            if callback not in averaging and not any(is_a(callback, name) for name in _KEEP_THEIR_STATE)
+            if callback not in averaging and not any(is_a(callback, name) for name in _HOLD_NO_WEIGHTS)
         }
 
     def after_skip(self) -> None:
@@ -74,6 +73,8 @@ class LightningState(TrainingState):
         internals.untoggle(self._trainer.lightning_module)
 
     def after_restore(self) -> None:
+        for stopper in self._trainer.early_stopping_callbacks:
+            stopper.wait_count = 0
         for callback in internals.averaging_callbacks(self._trainer):
             internals.seed_empty_average(callback, self._trainer.lightning_module)
 

@@ -14,18 +14,17 @@ from torch import Tensor
 from lightning_nanguard.adapters.lightning import internals
 from lightning_nanguard.core.records import Stage
 from lightning_nanguard.core.trouble import Position
-from lightning_nanguard.runtime import containers, results
+from lightning_nanguard.runtime import containers, precision, results
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.patching import nothing, patch, restored
 from lightning_nanguard.runtime.runner import StepRunner, only_closure
 from lightning_nanguard.runtime.state import TrainingState
 
-_AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 _DEFAULT_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
-class _ScratchLogger(DummyLogger):
-    """Logs nothing. Code that writes into its folder gets one that is removed after the replay."""
+class ScratchLogger(DummyLogger):
+    """Logs nothing. Code that writes into its folder gets one that is removed when `stack` is closed."""
 
     def __init__(self, stack: ExitStack) -> None:
         super().__init__()
@@ -43,7 +42,7 @@ class LightningStepRunner(StepRunner):
         super().__init__(state, sharded)
         self._trainer, self._module = trainer, trainer.lightning_module
         self.automatic = self._module.automatic_optimization
-        self.autocast_dtype = _AUTOCAST_DTYPES.get(trainer.precision)
+        self.autocast_dtype = precision.AUTOCAST_DTYPES.get(trainer.precision)
         self.default_dtype = _DEFAULT_DTYPES.get(trainer.precision, self.default_dtype)
 
     def detach(self, stack: ExitStack, position: Position) -> None:
@@ -56,7 +55,7 @@ class LightningStepRunner(StepRunner):
         patch(stack, trainer.strategy, only_closure, "optimizer_step")
         stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
         stack.callback(setattr, trainer, "loggers", trainer.loggers)
-        trainer.loggers = [_ScratchLogger(stack) for _ in trainer.loggers]
+        trainer.loggers = [ScratchLogger(stack) for _ in trainer.loggers]
         self._go_back(stack, position)
 
     def _go_back(self, stack: ExitStack, position: Position) -> None:

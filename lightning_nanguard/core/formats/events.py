@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from lightning_nanguard.core import tags
 from lightning_nanguard.core.health import Health
 
-VERSION = 3
+VERSION = 4
 RECORDS_PER_TAG = 10
 _MAX_UNPACKED_BYTES = 256_000_000
 

@@ -13,7 +13,7 @@ from lightning_nanguard.core.records import Action, Cause, Incident, Occurrence,
 from lightning_nanguard.core.samples import Blame
 
 FORMAT = "nanguard-incident"
-VERSION = 3
+VERSION = 4
 REPORT = "report.md"
 RECORD = "incident.json"
 REPRODUCTION = "reproduction.pt"
@@ -33,6 +33,7 @@ class _StoredCause(BaseModel):
     patch: str | None = None
     evidence: str | None = None
     advice: str | None = None
+    field: str | None = None
     headline: str | None = None
     facts: tuple[tuple[str, str], ...] = ()
 
@@ -70,11 +71,14 @@ class _StoredIncident(BaseModel):
     reproduction: str | None = None
     latest: Occurrence | None = None
     actions: list[Occurrence] = []
+    modules: list[str] = []
+    ranks: list[int] = []
+    presumed: int = 0
 
 
 def to_dict(incident: Incident) -> dict[str, Any]:
     """Reduce an incident to what JSON and `torch.load(weights_only=True)` accept."""
-    cause = vars(incident.cause) | vars(finding_of(incident.cause))
+    cause = vars(incident.cause) | vars(finding_of(incident.cause)) | {"field": incident.cause._field}
     values = {key.lstrip("_"): value for key, value in vars(incident).items()} | {"cause": cause}
     values["blame"] = vars(incident._blame)
     stored: dict[str, Any] = _StoredIncident.model_validate(values).model_dump()
@@ -86,8 +90,9 @@ def to_dict(incident: Incident) -> dict[str, Any]:
 def from_dict(values: Any) -> Incident:
     """Raises a `ValueError` if a key is missing or holds the wrong thing."""
     stored = _StoredIncident.model_validate(values)
-    cause = Cause(**stored.cause.model_dump(exclude={"headline", "facts"}), _finding=stored.cause.finding())
-    private = {key: getattr(stored, key) for key in ("outcome", "id", "step", "reproduction", "latest", "actions")}
+    public = stored.cause.model_dump(exclude={"field", "headline", "facts"})
+    cause = Cause(**public, _finding=stored.cause.finding(), _field=stored.cause.field)
+    private = {name[1:]: getattr(stored, name[1:]) for name in Incident.__annotations__ if name.startswith("_")}
     private["blame"] = Blame(**stored.blame.model_dump())
     public = stored.model_dump(exclude={"cause", *private})
     return Incident(**public, cause=cause, **{f"_{key}": value for key, value in private.items()})

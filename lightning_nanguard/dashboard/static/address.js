@@ -1,7 +1,8 @@
 // What is on show, kept in the address. TensorBoard's hash is `#tab&key=value`, and it leaves unknown keys alone.
 
 const PREFIX = "nanguard.";
-export const NOWHERE = { run: "", incident: "", at: "", steps: "", channel: "", filter: "", order: "" };
+// While a run is open, `runs` keeps the overview's filter.
+export const NOWHERE = { run: "", incident: "", at: "", steps: "", channel: "", filter: "", runs: "", order: "" };
 
 export const isOnShow = () => parent.location.hash.slice(1).split("&")[0] === "nanguard";
 

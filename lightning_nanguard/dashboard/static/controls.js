@@ -35,7 +35,8 @@ function showTooltip(state, event) {
   const [tooltip, bucket] = [$("#tooltip"), cell?.bucket ?? there];
   const sampled = cell && state.data.heat.sampled?.[bucket];
   const mark = markAt(state, event);
-  const lines = [cell?.text, ...describe(state.data, bucket), sampled && `measured at ${steps(sampled)}`, mark?.[1] && "Click for the report"];
+  const how = state.heat?.channel.endsWith("grad_norm") ? sampled?.[0] < sampled?.[1] && "the colour is the largest norm in" : "measured at";
+  const lines = [cell?.text, ...describe(state.data, bucket), sampled && how && `${how} ${steps(sampled)}`, mark?.[1] && "Click for the report"];
   event.target.style.cursor = mark ? "pointer" : "";
   tooltip.textContent = lines.filter(Boolean).join("\n");
   tooltip.style.left = `${Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 4)}px`;

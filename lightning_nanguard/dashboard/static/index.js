@@ -1,13 +1,14 @@
 // The NanGuard tab. `place` is what the user has chosen to see, and `state` is what has been loaded for it.
 
 import { NOWHERE, isOnShow, readAddress, writeAddress } from "./address.js";
-import { LEFT, RIGHT, StepAxis, number } from "./canvas.js";
+import { LEFT, RIGHT, StepAxis, integer, number } from "./canvas.js";
 import { drawAxis, drawEvents, drawMarks, drawSeries } from "./charts.js";
 import { followKeys, followPointer } from "./controls.js";
-import { $, element, fill, put } from "./dom.js";
+import { $, element, fill, put, withCode } from "./dom.js";
 import { CHANNELS, HeatMap } from "./heatmap.js";
 import { cardOf, showIncidents } from "./incidents.js";
-import { inOrder, showOverview, statusOf } from "./overview.js";
+import { showOverview, statusOf } from "./overview.js";
+import { inOrder } from "./search.js";
 
 const POLL_MS = 3000;
 const STEPS_AROUND = 40;
@@ -15,7 +16,7 @@ const PAGE = `
   <header hidden>
     <p id="verdict"><strong></strong> <span></span></p>
     <span id="status"></span>
-    <input id="search" type="search" placeholder="Filter runs" aria-label="Filter runs">
+    <input id="search" type="search" placeholder="Filter: adam lr>1e-3" aria-label="Filter runs">
     <button id="all">All runs</button><select id="run" aria-label="Run"></select>
   </header>
   <p id="resume" hidden></p>
@@ -48,7 +49,8 @@ const PAGE = `
   </main>
   <section id="empty" hidden>
     <h2>No NanGuard data yet</h2>
-    <p>Add the guard to a Trainer that logs to TensorBoard, or start your script with <code>NANGUARD=1</code>:</p>
+    <p>Add the guard to a Trainer that logs to TensorBoard, or start your script with <code>NANGUARD=1</code>.
+    Other loops have <code>NanGuard</code> and <code>guard_trainer</code>.</p>
     <pre>from lightning_nanguard import NanGuardCallback\n\ntrainer = Trainer(callbacks=[NanGuardCallback()])</pre>
     <p>A run appears here by itself, seconds after it starts. If it does not, check that <code>--logdir</code>
     holds its event files. To see an example, run <code>nanguard demo</code>.</p>
@@ -64,12 +66,15 @@ const range = (start, stop) => `${Math.max(start, 0)}-${stop}`;
 const around = (step) => range(step - STEPS_AROUND, step + STEPS_AROUND);
 
 const actions = {
-  openRun: (run) => go({ ...NOWHERE, run }, true),
+  openRun(run) {
+    const kept = place.run ? place.runs : place.filter;
+    go({ ...NOWHERE, run, order: place.order, [run ? "runs" : "filter"]: kept }, true);
+  },
   zoom: (start, stop) => go({ steps: range(start, stop) }),
   showAll: () => go({ steps: "" }),
   filter: (filter) => go({ filter }),
   sort: (order) => go({ order }),
-  openCard: (id) => actions.openMark(state.data.incidents.find((incident) => incident.id === id).step, id),
+  openCard: (id) => actions.openMark(state.data.incidents.find((incident) => incident.id === id).opens_at, id),
   openMark(step, id) {
     go({ steps: around(step), incident: id, at: id && String(step) });
     if (id) $("#report").focus();
@@ -119,7 +124,7 @@ async function update() {
   if (!run) return;
   const [start = "", stop = ""] = place.steps.split("-");
   const width = Math.floor(Math.max(200, ($("#axis").clientWidth || innerWidth / 2) - LEFT - RIGHT) / 2);
-  const query = { run: run.name, channel: place.channel, start, stop, width };
+  const query = { run: run.name, channel: place.channel, start, stop, width, at: place.at };
   const asked = JSON.stringify([query, run.stamp]);
   if (asked === state.asked) return;
   state.asked = asked;
@@ -142,7 +147,7 @@ function show() {
   $("header").hidden = !runs.length;
   $("#overview").hidden = $("#search").hidden = !runs.length || Boolean(run);
   $("main").hidden = $("#all").hidden = $("#status").hidden = !run;
-  $("#resume").hidden = !run?.checkpoint;
+  if (!run) $("#resume").hidden = true;
   $("main").style.visibility = data ? "" : "hidden";
   const names = runs.flatMap(({ name, is_guarded: isGuarded }) => (isGuarded ? [name] : [])).sort(inOrder);
   fill($("#run"), [["", "Choose a run"], ...names.map((name) => [name, name])], run?.name ?? "");
@@ -155,14 +160,23 @@ function show() {
   }
 }
 
+function wayOn({ status, checkpoint, resumed_in: successor }) {
+  if (successor) return `This run has been resumed in \`${successor}\`.`;
+  if (checkpoint) return `Fix the cause, then resume from \`${checkpoint}\``;
+  return status === "halted" ? "No checkpoint was saved. Fix the cause, and start again." : "";
+}
+
 function showRun(run) {
   const [{ level, title, reason, totals }, { data, heat }] = [run.verdict, state];
   $("#verdict").className = level;
   $("#status").className = run.status;
   put($("#verdict strong"), title);
-  const cut = run.lr_factor < 1 && `learning rate cut to ${number(run.lr_factor)}× its own`;
-  put($("#verdict span"), [reason, totals, cut].filter(Boolean).join(" · "));
-  put($("#resume"), run.checkpoint, (path) => ["Fix the cause, then resume from ", element("code", {}, path)]);
+  const cut = run.lr_factor < 1 ? `, cut to ${number(run.lr_factor)}× its own` : "";
+  const at = (what, steps = []) => steps.length && `${what} at step${steps.length > 1 ? "s" : ""} ${steps.map(integer).join(", ")}`;
+  const rate = run.rate !== null && `learning rate ${number(run.rate)}${cut}`;
+  put($("#verdict span"), [reason, totals, at("rolled back", data?.rollbacks), at("resumed", data?.resumes), rate].filter(Boolean).join(" · "));
+  put($("#resume"), wayOn(run), withCode);
+  $("#resume").hidden = !wayOn(run);
   put($("#status"), statusOf(run));
   if (!data) return;
   fill($("#channel"), Object.entries(CHANNELS).filter(([key]) => data.channels.includes(key)), heat?.channel);

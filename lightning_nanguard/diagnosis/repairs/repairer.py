@@ -6,7 +6,7 @@ import textwrap
 import time
 import warnings
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -24,7 +24,8 @@ from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, rea
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
-_MOST_EDITS, _HEALTHY_BATCHES = 16, 3
+HEALTHY_BATCHES = 3
+_MOST_EDITS = 16
 _RECENT_STEPS = 100
 _LONGEST_CHAIN = 16
 _SHARE_OF_TIME = 2 / 3
@@ -36,8 +37,8 @@ Suspect = Literal["rows", "weights"]
 class Repairer:
     """Lives for one fit. `healthy` is kept up to date by its owner."""
 
-    def __init__(self, healthy: Collection[MicroBatch]) -> None:
-        self._healthy = healthy
+    def __init__(self, healthy: Collection[MicroBatch], has_trained: Callable[[], bool] = lambda: True) -> None:
+        self._healthy, self._has_trained = healthy, has_trained
         self._recent: deque[Size] = deque(maxlen=_RECENT_STEPS)
         self._started = time.time()
 
@@ -71,7 +72,7 @@ class Repairer:
                 with flow.watching_numpy():
                     culprits = _culprits(flow, cause) if checks.record_failure(flow) else []
                 lead = upstream.follow(culprits[0]) if culprits else None
-                candidate, outcome = self._search(checks, flow, culprits, takes_bounds)
+                candidate, outcome = self._search(checks, flow, culprits, takes_bounds and self._has_trained())
         except Unpatchable as error:
             candidate, outcome = None, str(error)
         except (Exception, Interruption) as error:
@@ -84,7 +85,8 @@ class Repairer:
         if not takes_bounds or cause.fp32_modules:
             return cause
         cause = with_facts(cause, ("Upstream", lead.text if lead else None), ("No patch", outcome))
-        return replace(cause, advice=advice.untested(cause.advice, lead.kind if lead else None, rows))
+        guess = advice.untested(cause.advice, lead.kind if lead else None, rows)
+        return replace(cause, advice=guess if self._has_trained() else advice.without_bounds(guess))
 
     def _search(
         self, checks: Checks, flow: Flow, culprits: list[Op], takes_bounds: bool
@@ -92,7 +94,7 @@ class Repairer:
         """The first edit that passes and what was measured, or else why there is none."""
         if not culprits or culprits[0].place is None:
             return None, "the op was not found in your own code"
-        usual = checks.record_healthy(list(self._healthy)[-_HEALTHY_BATCHES:], culprits[0])
+        usual = checks.record_healthy(list(self._healthy)[-HEALTHY_BATCHES:], culprits[0])
         tried, nearest, untried = 0, "", ""
         for candidate in Candidates(flow, culprits, usual, checks.loss_is_finite, self._started):
             if not checks.can_judge(candidate) or (candidate.kind == "bound" and not takes_bounds):

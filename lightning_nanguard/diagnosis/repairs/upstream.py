@@ -15,7 +15,7 @@ _UNDERFLOWS = ("exp", "exp2", *SATURATING)
 _MAKES_ZEROS = ("sub", "rsub", "add", "relu", "clamp", "clamp_min")
 _STEPS = 30
 
-Kind = Literal["numpy", "underflow", "saturation", "zero", "huge", "dead branch"]
+Kind = Literal["numpy", "underflow", "saturation", "zero", "huge", "dead branch", "source"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ def follow(culprit: Op) -> Lead | None:
         lead = Lead("huge", _growth(largest)) if is_huge else None
     if any(op.name == "where" and op.result.are_finite for op in culprit.downstream(4)):
         return Lead("dead branch", lead.text if lead else "")
-    return lead
+    return lead or _maker(inputs[-1 if "loss" in culprit.name else 0])
+
+
+def _maker(operand: Operand) -> Lead | None:
+    source = _named(operand.producer) if operand.producer else operand.name and f"`{operand.name}`"
+    return Lead("source", f"its input comes from {source}") if source else None
 
 
 def _zero(operand: Operand) -> Lead | None:

@@ -17,7 +17,7 @@ from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode, U
 from lightning_nanguard.runtime import containers, internals, precision, results, source, state, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import Rngs
-from lightning_nanguard.runtime.runner import StepRunner
+from lightning_nanguard.runtime.runner import StepRunner, loss_in
 
 Part = Literal["loss", "buffer", "gradient", "weight", "output", "error"]
 
@@ -157,6 +157,8 @@ class Replayer:
     def _vary(self, change: Variation, contents: sandbox.ModuleContents, stack: ExitStack) -> None:
         if change.seed is not None:
             self._rngs.seed(change.seed)
+        if change.dtype is not None:
+            self.runner.drop_own_autocast(stack)
         modules = dict(state.named_modules(self.model))
         for name in change.fp32_modules:
             precision.run_in_float32(stack, modules[name], self.device.type)
@@ -212,7 +214,7 @@ class _BackwardPasses:
                 bad = results.find_bad(output)
             self._check("output", {name: output[name] for name in bad})
             return
-        loss = output.get("loss") if hasattr(output, "get") else output
+        loss = loss_in(output)
         if self._runner.automatic and loss is not None:
             with torch.autocast(self._runner.state.device.type, enabled=False):
                 self.backward(loss)

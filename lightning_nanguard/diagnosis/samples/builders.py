@@ -128,6 +128,7 @@ class SampleBatchBuilder:
     def assemble(self, collated: Sequence[Any]) -> Any:
         mode = ReplayMode(self._deadline)
         mode.prepare(self._held, None)
+        assert self._source.assemble is not None
         with mode:
             return self._source.assemble(collated)
 
@@ -193,7 +194,7 @@ class SampleBatchBuilder:
         if self._source.was_edited or not _is_alike(batch := self.build(keys), self._kept.batch):
             return None
         source = self._source.with_keys(keys)
-        return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source)
+        return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source, apart=None)
 
 
 def _collate(fetcher: Fetcher, keys: Keys) -> Any:

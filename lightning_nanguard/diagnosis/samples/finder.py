@@ -37,6 +37,7 @@ class _Found:
     notes: Notes = field(default_factory=Notes)
     is_repaired: bool = True
     """Whether every micro-batch with a guilty sample has a stand-in."""
+    has_other_cause: bool = False
 
 
 Gather = Callable[[_Found], list[_Found]]
@@ -79,7 +80,7 @@ class SampleFinder:
             return diagnosis
         may_replay = not self._waits[key] and not has_enough
         self._waits[key] = max(0, self._waits[key] - 1)
-        fault = replace(fault, is_input=cause.phase == "input", traced_field=cause._field, may_replay=may_replay)
+        fault = replace(fault, is_input=cause.phase == "input", cause=cause, may_replay=may_replay)
         mine = _Found()
         for kept in micro_batches if may_replay or fault.fields else ():
             try:
@@ -91,7 +92,7 @@ class SampleFinder:
                 mine.is_repaired = False
         found = self._gather(mine)
         guilty = sum(each.guilty for each in found)
-        if guilty:
+        if guilty or any(each.has_other_cause for each in found):
             self._misses[key] = self._waits[key] = 0
         elif may_replay:
             self._misses[key] += 1
@@ -102,6 +103,7 @@ class SampleFinder:
             cause=notes.added_to(cause),
             samples=tuple(replace(sample, is_fatal=is_fatal) for each in found for sample in each.samples),
             guilty_samples=guilty * is_fatal,
+            has_other_cause=any(each.has_other_cause for each in found),
             is_repaired=repairs and guilty > 0 and all(each.is_repaired for each in found),
         )
 
@@ -115,7 +117,13 @@ class SampleFinder:
         with ExitStack() as stack:
             for part in source.known_parts:
                 stack.enter_context(part.loader.fetching())
-            if source.known_parts and all(self._can_fetch(part, fault) for part in source.known_parts):
+            if source.assemble is None and len(source.known_parts) == len(source.parts):
+                source = replace(source, assemble=batches.converter(source.given, kept.batch))
+            if (
+                source.assemble
+                and source.known_parts
+                and all(self._can_fetch(part, fault) for part in source.known_parts)
+            ):
                 try:
                     return self._look_into_samples(kept, source, diagnosis, fault, found, repairs)
                 except WorkerError as error:
@@ -166,6 +174,10 @@ class SampleFinder:
             if guilty and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
                 found.notes.positions([builder.place(slot) for slot in guilty], builder.size)
             found.guilty += len(guilty)
+            if guilty and (others := sorted(set(test.others))):
+                mine, rest = (builder.repaired(builder.keys_without(out) or ()) for out in (others, guilty))
+                kept.apart = (mine, rest) if mine and rest else None
+            found.has_other_cause |= bool(test.others)
             if guilty and repairs:
                 has_good_ones = len(guilty) < builder.size or self._config.on_bad_samples == "replace"
                 keys = builder.keys_without(guilty)

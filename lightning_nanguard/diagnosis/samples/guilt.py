@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_nanguard.core.records import Cause, fold_key
+from lightning_nanguard.diagnosis import findings
 from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
 from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.search import SampleSearch
 from lightning_nanguard.diagnosis.trace.errors import tracer_for
@@ -49,8 +51,9 @@ class Fault:
     """Those of the batch that are not finite, though they are in healthy batches."""
     is_input: bool = False
     """Whether a trace has shown a non-finite value of the batch to be the cause."""
-    traced_field: str | None = None
-    """The field that held it."""
+    cause: Cause | None = None
+    is_in_doubt: bool = False
+    """Whether that is presumed, or was traced on another rank."""
     only_nonfinite: bool = False
     """The weights are in doubt, so a finite sample that fails may well be innocent."""
     may_replay: bool = True
@@ -71,6 +74,8 @@ class GuiltTest:
         self._search = SampleSearch(builder, fault.replayer, kept, fault.usual, fault.deadline)
         self._holders: dict[int, Fields] = {}
         """The slots whose samples are not finite in themselves, and in which fields."""
+        self.others: list[int] = []
+        """The slots that fail for another reason."""
         self.was_chance = False
         """Whether the fault went away when the samples were fetched again."""
         self.refuses_others = False
@@ -93,11 +98,13 @@ class GuiltTest:
         if contents in self._earlier.lone_culprits:
             return [0]
         is_blind = fault.is_input and not fault.replayer.may_replay
-        traced = [slot for slot, fields in self._holders.items() if fault.traced_field in fields or is_blind]
+        traced = [
+            slot for slot, fields in self._holders.items() if (fault.cause and fault.cause._field) in fields or is_blind
+        ]
         try:
             has_no_peer = len(traced) == self._builder.size and self._builder.without(traced) is None
             if fault.replayer.may_replay and not fault.replayer.runner.sharded and not has_no_peer:
-                guilty = self._search.run(self._guesses(), self._is_guilty)
+                guilty = self._search.run(self._guesses(), self._has_this_cause)
                 self.was_chance = not self._search.fails_again
                 self._earlier.lone_culprits.update([contents] if guilty and contents is not None else [])
                 return guilty
@@ -161,6 +168,22 @@ class GuiltTest:
         if (taint := tracer.culprit) is None:
             return []
         return [rows for _, rows in sorted(taint.row_guesses, key=lambda guess: (not guess[0], len(guess[1])))]
+
+    def _has_this_cause(self, slot: int, suspects: Sequence[int]) -> bool:
+        """Where several samples fail, each is traced on its own."""
+        fault, cause = self._fault, self._fault.cause
+        is_plain = slot in self._known or (fault.is_input and slot in self._holders)
+        if (len(suspects) > 1 or fault.is_in_doubt) and cause and (cause.op or fault.is_input) and not is_plain:
+            batch = self._builder.without([other for other in suspects if other != slot])
+            tracer = tracer_for(fault.replayer, fault.deadline)
+            fault.replayer.run(replace(self._kept, obstacle="", versions=[]), tracer, replace(fault.usual, batch=batch))
+            if (taint := tracer.culprit) is None:
+                return False
+            traced = findings.traced(Failure("loss"), taint, "", 0)
+            if traced.phase != "input" if fault.is_input else fold_key(traced)[1:] != fold_key(cause)[1:]:
+                self.others.append(slot)
+                return False
+        return self._is_guilty(slot, suspects)
 
     def _is_guilty(self, slot: int, suspects: Sequence[int]) -> bool:
         if slot in self._known:

@@ -116,4 +116,4 @@ def _find_later_maker(builder: SampleBatchBuilder, keys: Sequence[Any], deadline
             return builder.ask_loader(which, _follow_collate, keys[which]), "the collate function"
     maker = find_maker(partial(builder.assemble, collated), None, deadline)
     is_cast = maker is not None and maker.line is None and maker.op == "_to_copy"
-    return (None, "its cast to the Trainer's precision") if is_cast else (maker, "a batch transfer hook")
+    return (None, "its cast to the run's precision") if is_cast else (maker, "a batch transfer hook")

@@ -26,7 +26,7 @@ class Site:
     """Inside a custom autograd Function: the line that applied it."""
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.line[0])}:{self.line[1]}" if self.line else self.module or "training_step"
+        return f"{os.path.basename(self.line[0])}:{self.line[1]}" if self.line else self.module or "the step"
 
 
 def _is_function_method(frame: FrameType, names: tuple[str, ...] = ("forward", "backward")) -> bool:

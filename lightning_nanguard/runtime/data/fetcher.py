@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate, default_convert
 
 from lightning_nanguard.runtime import containers, tensors
-from lightning_nanguard.runtime.data import samples
+from lightning_nanguard.runtime.data import internals, samples
 
 Keys = Sequence[Any]
 """What a sampler yields for one batch. Usually these are indices."""
@@ -18,13 +18,23 @@ Keys = Sequence[Any]
 class Fetcher:
     """It keeps each sample, so that a random transform draws only once for it."""
 
-    def __init__(self, dataset: Any, collate_fn: Any, collates: bool, takes_lists: bool) -> None:
-        self._dataset, self._collate_fn, self._collates, self._takes_lists = dataset, collate_fn, collates, takes_lists
+    def __init__(self, loader: DataLoader[Any], takes_lists: bool) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate_fn, self._collates = loader.collate_fn, loader.batch_sampler is not None
+        self._takes_lists, self._workers = takes_lists, loader.num_workers
+        self._set_up = loader.worker_init_fn if loader.num_workers else None
         self._kept: dict[str, Any] = {}
 
     @property
     def runs_only_torch(self) -> bool:
-        return self._collate_fn in (default_collate, default_convert) and _is_plain(self._dataset)
+        return self._collate_fn in (default_collate, default_convert) and _is_plain(self._dataset) and not self._set_up
+
+    def set_up_worker(self) -> None:
+        """As the loader sets up its own, which may give the dataset its files, transforms or statistics."""
+        if self._workers:
+            internals.become_worker(self._dataset, self._workers)
+        if self._set_up is not None:
+            self._set_up(0)
 
     def sample(self, key: Any, anew: bool = False) -> Any:
         if anew or repr(key) not in self._kept:

@@ -5,7 +5,9 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 MAKE_ITERATOR = "_get_iterator"
@@ -28,3 +30,8 @@ def persistent_iterator(loader: DataLoader[Any]) -> Any:
 def batches_ahead(iterator: Any) -> int:
     """How many batches the workers have been asked for, and the iterator has not yet handed out."""
     return int(iterator._send_idx - iterator._rcvd_idx) if iterator._num_workers else 0
+
+
+def become_worker(dataset: Any, workers: int) -> None:
+    """Have `get_worker_info` say that this process is the first of a loader's workers."""
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=workers, seed=torch.initial_seed(), dataset=dataset)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Siz
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.core.samples import BadSample, SampleId
@@ -33,12 +34,16 @@ class Loader:
 
     def __init__(self, loader: DataLoader[Any], sample_id: SampleId | None = None) -> None:
         self._sample_id = sample_id
+        self.note_settings(loader)
         self.dataset: Any = loader.dataset
-        self.collate_fn, self.batch_size = loader.collate_fn, loader.batch_size
+        self.batch_size = loader.batch_size
         self.collates = loader.batch_sampler is not None
         """Whether it puts samples together. If not, the dataset gives whole batches."""
         self.has_keys = not isinstance(self.dataset, IterableDataset) and getattr(loader, "in_order", True)
-        self.mixes = loader.batch_size is not None or not self.collates
+        sampler = loader.batch_sampler
+        while hasattr(sampler, "batch_sampler"):  # Accelerate wraps it, for each rank's share or to skip batches.
+            sampler = sampler.batch_sampler  # type: ignore[union-attr]
+        self.mixes = sampler is None or type(sampler) is BatchSampler
         """Whether any samples can share a batch. A batch sampler may be there to keep some apart."""
         self.good: deque[Keys] = deque(maxlen=_GOOD_BATCHES_KEPT)
         """The keys of the latest healthy batches."""
@@ -51,6 +56,11 @@ class Loader:
         self._worker: Worker | None = None
         self._has_failed, self._used_at = False, -math.inf
         self._is_unchanged: dict[tuple[int | None, int | None], bool] = {}
+
+    def note_settings(self, loader: DataLoader[Any]) -> None:
+        """It keeps no reference to the loader, which would keep that one's workers alive."""
+        names = ("dataset", "collate_fn", "batch_sampler", "num_workers", "worker_init_fn")
+        self._settings: Any = SimpleNamespace(**{name: getattr(loader, name) for name in names})
 
     def begin_pass(self) -> None:
         """A dataset may put other samples behind its indices in each epoch."""
@@ -77,14 +87,14 @@ class Loader:
     @property
     def keeps_order(self) -> bool:
         """Whether the rows of a batch are known to be its samples, in order."""
-        return self.collates and self.collate_fn is default_collate
+        return self.collates and self._settings.collate_fn is default_collate
 
     @property
     def can_fetch(self) -> bool:
         return self._new_fetcher().runs_only_torch or (hasattr(os, "fork") and not self._has_failed)
 
     def _new_fetcher(self) -> Fetcher:
-        return Fetcher(self.dataset, self.collate_fn, self.collates, self._takes_lists)
+        return Fetcher(self._settings, self._takes_lists)
 
     def ask(self, function: Callable[..., T], *arguments: Any, check: Callable[[], None] | None = None) -> T:
         """Call `function(fetcher, *arguments)`. None of the user's code runs in this process for that."""
@@ -97,9 +107,10 @@ class Loader:
             if time.monotonic() > started + _SECONDS_TO_WAIT:
                 raise TimeoutError
 
-        if self._worker is None or not self._worker.close.alive:
-            self._worker = Worker(self._fetcher)
         try:
+            if self._worker is None or not self._worker.close.alive:
+                self._worker = Worker(self._fetcher)
+                self._worker.call(check or check_time, Fetcher.set_up_worker)
             result: T = self._worker.call(check or check_time, function, *arguments)
         except WorkerError:
             self.give_up()
@@ -234,12 +245,14 @@ class Source:
     """Where a batch came from."""
 
     parts: Sequence[Part]
-    assemble: Callable[[Sequence[Any]], Any]
+    assemble: Callable[[Sequence[Any]], Any] | None
     """Makes what the step would get from a collated batch for each of `known_parts`. It runs the transfer hooks."""
     datamodule: Any = None
     """If it has such a hook."""
     was_edited: bool = False
     """Whether a hook changed the batch after its transfer, which `assemble` does not repeat."""
+    given: Sequence[Any] = ()
+    """Without `assemble`: each loader's batch, from which the user's own loop took the step's inputs."""
 
     @property
     def known_parts(self) -> list[Part]:

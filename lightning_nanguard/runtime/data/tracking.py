@@ -37,7 +37,8 @@ class TrackedLoader:
         return SamplerTap(sampler, self._loader, self._begin_pass) if self._loader.has_keys else None
 
     def _make_iterator(self, original: Wrapper) -> Iterator[Any]:
-        self._loader.collate_fn, attributes = self.original.collate_fn, vars(self.original)
+        self._loader.note_settings(self.original)
+        attributes = vars(self.original)
         sampler = attributes[self._sampler_name]
         if (tap := self._new_tap()) is not None:
             attributes[self._sampler_name] = tap
@@ -70,6 +71,14 @@ class TrackedLoader:
         for _ in range(places[0] + 1):
             self._in_transit.popleft()
         return waiting[places[0]][1] if len(places) == 1 else Part(self._loader)
+
+    def claim_oldest(self) -> tuple[Any, Part] | None:
+        """For a loader within a wrapper, which hands on copies of its batches in order."""
+        return self._in_transit.popleft() if self._in_transit else None
+
+    def begin_anew(self, ahead: int) -> None:
+        """Forget what an earlier pass left unclaimed. The next fetches that many batches before it claims one."""
+        self._in_transit = deque(maxlen=_BATCHES_IN_TRANSIT + ahead)
 
     def close(self) -> None:
         self._patches.close()

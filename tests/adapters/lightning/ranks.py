@@ -22,6 +22,7 @@ from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedEr
 from lightning_nanguard.core.console import UnguardedWarning
 from tests.adapters.lightning import rank_errors, rank_harm, rank_samples
 from tests.adapters.lightning.rank_setup import Gathering, Rank, Syncing, unguarded
+from tests.adapters.plain import on_ranks
 from tests.helpers import (
     BAD_ROW,
     Manual,
@@ -317,9 +318,11 @@ SCENARIOS = {
         *rank_harm.UNDER_DDP,
         *rank_errors.UNDER_DDP,
         *rank_samples.UNDER_DDP,
+        on_ranks.a_plain_loop_skips_rolls_back_and_halts,
+        on_ranks.hugging_faces_trainer_skips_on_both_ranks,
     ],
     "fsdp": EVERYWHERE,
-    "fsdp2": [*EVERYWHERE, fsdp2_with_partial_gradients],
+    "fsdp2": [*EVERYWHERE, fsdp2_with_partial_gradients, on_ranks.a_plain_loop_skips_rolls_back_and_halts],
 }
 
 

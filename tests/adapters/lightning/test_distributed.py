@@ -73,3 +73,4 @@ def test_ddp_spawn():
         assert_identical(weights, model.state_dict())
         assert (rollbacks, causes) == (1, [(1, "sqrt", True), (0, "SGD", False)])
     assert is_finite(model.state_dict())
+    assert (guard.stats.rollbacks, [each.cause.op for each in guard.incidents]) == (1, ["sqrt", "SGD"])

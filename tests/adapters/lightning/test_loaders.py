@@ -14,7 +14,7 @@ from torchmetrics import MeanSquaredError
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import assert_identical, make_trainer
-from tests.samples import Reader, Table, listed, named, report, shuffled, train
+from tests.samples import Reader, Table, listed, named, shuffled, train
 
 BAD = {5: "input", 41: "input"}
 
@@ -141,7 +141,7 @@ def test_combined_loaders(mode, kind):
     guard = train(CombinedLoader(loaders, mode), model=Joins(), guard={"on_bad_samples": "replace"})
     assert sorted((line["loader"], line["index"]) for line in listed()) == [(0, 9), (1, 2), (1, 5)]
     assert guard.stats.skipped_steps == 0
-    assert "dataset[9] of loader 0" in report(guard)
+    assert any("dataset[9] of loader 0" in str(each) for each in guard.incidents)
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

@@ -117,7 +117,7 @@ def test_a_zoo_patch_applies_with_git(name):
             id="a term that starts late",
         ),
         pytest.param(
-            "return F.mse_loss(self.net(x).abs().pow(0.3), y)", "x[:] = 0", "leaves no gradient", id="stops learning"
+            "return F.mse_loss(self.net(x).abs().pow(0.3), y)", "x[:] = 0", "could hide the bug", id="stops learning"
         ),
         pytest.param(
             "s = self.net(x) * 1000\nreturn (s.exp().sum(1).log() - s[:, 0]).mean()",
@@ -255,7 +255,7 @@ def test_the_search_leaves_no_trace_and_runs_once():
     module, original = hooked(swapped.append)
     guard, model = train(module, max_steps=16)
     assert guard.incidents[0].count == 2
-    assert sum(swapped) == 6  # The failing batch twice, and four healthy ones.
+    assert sum(swapped) == 5  # The failing batch twice, and three healthy ones.
     assert module.Model.training_step.__code__ is original
     assert module.RUNS == [1]
     assert_identical(model.state_dict(), train(module, guard={"diagnose": False}, max_steps=16)[1].state_dict())

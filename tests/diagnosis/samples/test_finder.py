@@ -1,6 +1,7 @@
 """Who is named, and who is not."""
 
 import math
+import multiprocessing
 import os
 import random
 from pathlib import Path
@@ -237,10 +238,11 @@ def test_nothing_is_fetched_without_a_diagnosis_or_past_its_deadline(options):
 
 
 @pytest.mark.unguarded
-def test_a_dataset_that_works_only_in_a_worker_costs_one_warning():
+def test_a_dataset_that_cannot_be_fetched_again_costs_one_warning():
     class InWorker(Table):
         def __getitem__(self, index):
-            return super().__getitem__(index + 0 * torch.utils.data.get_worker_info().id)
+            assert multiprocessing.current_process().daemon  # As a loader's own workers are.
+            return super().__getitem__(index)
 
     with pytest.warns(UserWarning, match="could not fetch a sample again"):
         guard = train(shuffled(InWorker(64, {5: "input"}), num_workers=1), guard={"on_bad_samples": "replace"})
@@ -267,3 +269,19 @@ def test_a_sample_that_is_drawn_twice_is_not_to_blame_for_a_distance_of_0():
     order = [*range(23), 20, *range(24, 32)]
     guard = train(DataLoader(Table(32), 8, sampler=order), model=Distances())
     assert (guard.stats.faults, named(guard)) == (1, [])
+
+
+def test_a_sample_is_fetched_again_as_the_loaders_workers_fetch_it():
+    class SetUp(Table):
+        is_ready = False
+
+        def __getitem__(self, index):
+            assert self.is_ready
+            return super().__getitem__(index)
+
+    def set_up(worker):
+        torch.utils.data.get_worker_info().dataset.is_ready = True
+
+    data = shuffled(SetUp(64, {5: "input"}), num_workers=1, worker_init_fn=set_up)
+    guard = train(data, guard={"on_bad_samples": "replace"})
+    assert (guard.stats.skipped_steps, named(guard), data.dataset.is_ready) == (0, [5], False)

@@ -74,7 +74,7 @@ def test_a_value_that_the_precision_cannot_hold():
     table.y[9] = 1e6
     guard = train(shuffled(table), precision="16-true")
     assert named(guard) == [9]
-    assert "the sample is finite until its cast to the Trainer's precision" in report(guard)
+    assert "the sample is finite until its cast to the run's precision" in report(guard)
 
 
 def test_padding_with_nan_is_not_the_fault_of_the_longest_sample():

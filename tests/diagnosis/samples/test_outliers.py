@@ -65,7 +65,7 @@ def test_manual_optimization(clips):
 
 def test_wrecked_weights_are_no_outlier():
     guard = train(shuffled(Table(400)), Sabotage([20], 1e4), guard=SPIKES)
-    assert ([incident.cause.phase for incident in guard.incidents], guard.stats.rollbacks) == (["divergence"], 1)
+    assert ([incident.cause.phase for incident in guard.incidents], guard.stats.rollbacks) == (["divergence"] * 2, 1)
 
 
 @pytest.mark.parametrize("diagnose", [True, False])

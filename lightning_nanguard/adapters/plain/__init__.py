@@ -1,0 +1,1 @@
+"""Any loop that is no Lightning Trainer: plain PyTorch, Fabric and Accelerate."""
