@@ -168,3 +168,12 @@ def test_a_full_disk_does_not_end_the_run(kind):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert guard.stats.steps == 120
+
+
+def test_a_spike_that_is_healing_at_a_checkpoint_is_no_incident(caplog):
+    class Jolted(Model):
+        def training_step(self, batch, batch_idx):
+            return 0 * self.loss(batch) + (9 if 75 <= batch_idx < 95 else 1 / (1 + min(batch_idx, 9)))
+
+    assert not guarded(Jolted(), make_batches(100), ModelCheckpoint("saved")).incidents
+    assert "No faults" in caplog.messages[-1]

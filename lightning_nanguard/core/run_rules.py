@@ -174,7 +174,7 @@ def one_bad_step(case: Case) -> Decision | None:
 
 def run_looks_lost(case: Case) -> Decision | None:
     config, state, levels = case.config, case.state, case.state.levels
-    if state.was_told or levels.lost_for < (1 if case.trouble.before_use else PROBATION):
+    if state.was_told or levels.lost_for < (1 if case.trouble.before_use and not levels.is_healing else PROBATION):
         return None
     reason = levels.describe()
     if not heeds_spikes(config, state):

@@ -9,7 +9,20 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, KeepInFloat32, LossScaleMonitor, NanGuardCallback
-from tests.helpers import Model, Sabotage, amp, assert_identical, fit, make_batches, ours, sgd, training_state, without
+from lightning_nanguard.runtime.patching import PATCHED, Patch
+from tests.helpers import (
+    ROOT,
+    Model,
+    Sabotage,
+    amp,
+    assert_identical,
+    fit,
+    make_batches,
+    ours,
+    sgd,
+    training_state,
+    without,
+)
 
 
 class Alerting(NanGuardCallback):
@@ -86,3 +99,15 @@ def test_under_xla_it_says_that_it_does_nothing():
     with pytest.warns(UserWarning, match="does not support XLA"):
         trainer = fit(Model(), make_batches(3), guard, accelerator=XLAAccelerator())
     assert (trainer.global_step, guard.stats.steps) == (3, 0)
+
+
+@pytest.mark.parametrize("kind", [GradientMonitor, LossScaleMonitor])
+def test_a_monitor_patches_nothing(kind, monkeypatch):
+    monkeypatch.delattr(Patch, "__init__")
+    fit(Model(), make_batches(3, {1: "input"}), monitor := kind())
+    assert monitor.state_dict()["faults"] == 2
+
+
+def test_each_listed_patch_is_one_that_the_package_makes():
+    sources = "".join(path.read_text() for path in (ROOT / "lightning_nanguard").rglob("*.py"))
+    assert [name for names in PATCHED.values() for name in names.split() if f'"{name}"' not in sources] == []

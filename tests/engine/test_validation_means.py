@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader, Subset
-from torchmetrics import MeanSquaredError, SpearmanCorrCoef
+from torchmetrics import CosineSimilarity, MeanSquaredError, SpearmanCorrCoef
 
 from lightning_nanguard import NanGuardCallback
 from tests.helpers import make_trainer, one_line, read_scalars, sgd
@@ -137,3 +137,18 @@ def test_labels_with_gaps_that_the_step_returns_cost_no_sample():
             return batch["y"].masked_fill(batch["row_id"][:, None] == 3, math.nan)
 
     assert score(Returns(), Table(32), NanGuardCallback()) == score(Returns(), Table(32))
+
+
+def test_a_metric_whose_state_is_a_list():
+    class Similar(Reader):
+        def __init__(self):
+            super().__init__()
+            self.metric = CosineSimilarity("mean")
+
+        def validation_step(self, batch, batch_idx):
+            self.metric.update(batch["x"], batch["x"])
+            self.log("score", self.metric)
+
+    trainer = make_trainer(NanGuardCallback())
+    trainer.fit(Similar(), DataLoader(Table(8), 8), DataLoader(Table(32, {11: "input"}), 8))
+    assert trainer.callback_metrics["score"] == pytest.approx(1)

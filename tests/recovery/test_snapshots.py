@@ -1,5 +1,7 @@
 """Which snapshots are kept, and what happens when memory runs out."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -9,6 +11,7 @@ from lightning_nanguard import TrainingHaltedError
 from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.levels import Levels
+from lightning_nanguard.recovery import snapshots as snapshots_module
 from lightning_nanguard.recovery.snapshot import size_in_bytes
 from lightning_nanguard.recovery.snapshots import Snapshots
 from lightning_nanguard.runtime.attributes import Attributes
@@ -101,3 +104,20 @@ def test_no_memory_for_any_snapshot_behaves_as_halt(recwarn):
         guarded(Model(), make_batches(20), memory.filling_at(0), Sabotage([16]))
     assert raised.value.incident.total_batch_idx == 17
     assert sum("no snapshot fits" in text for text in ours(recwarn)) == 1
+
+
+@pytest.mark.parametrize(
+    ("every", "expected"), [(None, [0, 1500, 3000, 6000, 12000]), (4000, [0, 32, 64, 4000, 8000, 12000])]
+)
+def test_by_default_large_ones_are_spaced_by_their_size(every, expected, monkeypatch):
+    """A step takes 0.1 s, and a snapshot 3 s: 2% of the time at first, and 0.5% in the long run."""
+    monkeypatch.setattr(snapshots_module, "time", SimpleNamespace(monotonic=lambda: step / 10))
+    monkeypatch.setattr(snapshots_module, "_SECONDS_PER_MODULE", 2.99 / len(list(Model().modules())))
+    step, taken = 0, []
+    snapshots = snapshots_of(Model(), snapshot_every_n_steps=every)
+    for step in range(12_001):
+        if snapshots.is_due():
+            snapshots.take(step, Levels())
+            taken.append(step)
+        snapshots.points.count_update(1.0)
+    assert taken == expected

@@ -198,3 +198,13 @@ def test_restored_weights_are_not_ranked_by_the_score_of_others(wrecked_at):
     saver, made = ModelCheckpoint("saved", monitor="train_loss", every_n_train_steps=5), make_batches(1) * 20
     fit(Logs(lambda weights: torch.optim.SGD(weights, 0.05)), made, NanGuardCallback(), Sabotage([wrecked_at]), saver)
     assert torch.load(saver.best_model_path, weights_only=True)["global_step"] == 15
+
+
+def test_an_attribute_that_no_step_was_seen_to_set_is_mended_from_the_snapshot():
+    class Late(Carries):
+        def forward(self, x):
+            return super().forward(x) if model.global_step >= 5 else x
+
+    (model := Model()).net.insert(0, Late("in place"))
+    guard = guarded(model, make_batches(12, {7: "input"}))
+    assert (guard.stats.faults, guard.stats.rollbacks, is_finite(model.net[0].mean)) == (1, 0, True)

@@ -13,6 +13,7 @@ _JUMP = 4
 _NEEDS_NONZERO = ("log", "log2", "log10", "div", "reciprocal", "sqrt", "rsqrt", "pow", "xlogy")
 _UNDERFLOWS = ("exp", "exp2", *SATURATING)
 _MAKES_ZEROS = ("sub", "rsub", "add", "relu", "clamp", "clamp_min")
+_ONLY_COPIES = ("clone", "to_copy", "unsafe_view")
 _STEPS = 30
 
 Kind = Literal["numpy", "underflow", "saturation", "zero", "huge", "dead branch", "source"]
@@ -49,6 +50,8 @@ def follow(culprit: Op) -> Lead | None:
 
 
 def _maker(operand: Operand) -> Lead | None:
+    while operand.producer and operand.producer.name in _ONLY_COPIES and operand.producer.inputs:
+        operand = operand.producer.inputs[0]
     source = _named(operand.producer) if operand.producer else operand.name and f"`{operand.name}`"
     return Lead("source", f"its input comes from {source}") if source else None
 

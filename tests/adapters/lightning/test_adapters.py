@@ -1,6 +1,7 @@
 """The promises hold however the training loop is set up."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 
 import lightning.pytorch as pl
@@ -14,6 +15,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from lightning_nanguard import ActivationMonitor, GradientMonitor, KeepInFloat32, NanGuardCallback, replay
+from lightning_nanguard.runtime.patching import patch
 from tests.helpers import (
     BAD_ROW,
     Gate,
@@ -440,3 +442,14 @@ def test_a_bad_first_batch_leaves_lazy_statistics_fresh():
     guard = guarded(model := Lazy(), make_batches(4, {0: "input"}))
     assert (guard.stats.skipped_steps, guard.stats.rollbacks, model.net[1].num_batches_tracked) == (1, 0, 3)
     assert is_finite(model.state_dict())
+
+
+def test_a_patched_step_still_shows_lightning_that_it_takes_no_batch_idx():
+    class Short(Model):
+        @torch.enable_grad()
+        def training_step(self, batch):
+            return self.loss(batch)
+
+    with ExitStack() as stack:
+        patch(stack, model := Short(), lambda original, *args: original(*args), "training_step")
+        assert fit(model, make_batches(2)).global_step == 2

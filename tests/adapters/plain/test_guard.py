@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,7 +135,7 @@ def test_it_logs_where_a_summary_writer_would():
     (folder,) = Path("runs").iterdir()
     scalars = read_scalars(folder)
     assert (scalars["nanguard/skipped_steps"], scalars["nanguard/loss_scale"][54]) == ({0: 0, 3: 1, 49: 1, 54: 1}, 256)
-    assert records_in(folder)[-1].header["status"] == "finished"
+    assert records_in(SimpleNamespace(log_dir=folder))[-1].header["status"] == "finished"
     assert len(list(folder.glob("nanguard/incident-*"))) == 1
 
 

@@ -12,7 +12,7 @@ from tests.samples import named
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "samples" in load(name).TRUTH])
 def test_the_guilty_samples_and_no_others_are_named(name):
-    case, guard = load(name), NanGuardCallback()
+    case, guard = load(name), NanGuardCallback(**load(name).TRUTH.get("guard", {}))
     train(case, guard)
     assert named(guard) == case.TRUTH["samples"]
     if case.TRUTH.get("in_loader"):
