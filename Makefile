@@ -21,7 +21,7 @@ test: $(VENV)/.test
 
 # It runs on CUDA where there is one. `make bench ARGS="--device cpu"` overrides that.
 bench: $(VENV)/.bench
-	for name in steps parts memory device outcomes samples scanning dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
+	for name in steps loops parts memory device outcomes samples scanning dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
 
 bench-t5: $(VENV)/.test
 	$(BIN)/python -m benchmarks.flan_t5 $(ARGS)
@@ -35,8 +35,9 @@ test-loggers: $(VENV)/.test
 test-versions: test-oldest test-newest
 
 test-oldest: PINS = torch==2.6.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 torchmetrics==1.6.0 \
-	tensorboard==2.14.0 six "protobuf<5" "setuptools<81" werkzeug==2.2.0 fsspec==2024.6.0 numpy==1.24.0 psutil==5.9.4 pydantic==2.7.0 torchao==0.10.0 "jsonargparse<4.38" "rich<14"
-test-newest: PINS = --upgrade torch lightning pytorch-lightning torchmetrics tensorboard
+	tensorboard==2.14.0 six "protobuf<5" "setuptools<81" werkzeug==2.2.0 fsspec==2024.6.0 numpy==1.24.0 psutil==5.9.4 pydantic==2.7.0 torchao==0.10.0 "jsonargparse<4.38" "rich<14" \
+	transformers==4.47.0 accelerate==1.0.0 peft==0.14.0
+test-newest: PINS = --upgrade torch lightning pytorch-lightning torchmetrics tensorboard transformers accelerate peft
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venvs/$*
 	.venvs/$*/bin/python -m pip install --quiet $(PINS) --editable ".[test]"

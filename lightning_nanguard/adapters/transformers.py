@@ -31,9 +31,13 @@ from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.loggers import Logger, Loggers
 from lightning_nanguard.runtime.loop import Checkpoints, Loop
 from lightning_nanguard.runtime.patching import Patch, Wrapper, nothing, patch
+from lightning_nanguard.runtime.state import LoggedValues
 
 _AFTER_STEP = "_maybe_log_save_evaluate"
 _SAVE, _SAVE_STATE, _LOAD_STATE = "_save_checkpoint", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
+
+_METRICS = "_metrics"
+"""Where TRL's trainers gather what they log."""
 
 _STATE_FILE = "nanguard.json"
 _OWN_FOLDER = "_nanguard"
@@ -234,12 +238,27 @@ def _settings(args: Any) -> dict[str, Any]:
     return {name: getattr(args, name) for name in (*names, "warmup_steps", "fp16", "bf16")}
 
 
+class _GatheredMetrics(LoggedValues):
+    def __init__(self, trainer: Any) -> None:
+        gathered = getattr(trainer, _METRICS, None)
+        self._lists: dict[str, Any] = gathered.get("train", {}) if isinstance(gathered, dict) else {}
+
+    def capture(self) -> None:
+        self._lengths = {name: len(values) for name, values in self._lists.items()}
+
+    def restore(self, only_nonfinite: bool = False) -> None:
+        for name, values in list(self._lists.items()):
+            del values[self._lengths.get(name, 0) :]
+            if not values:  # Its mean would raise.
+                del self._lists[name]
+
+
 class _Runner(FunctionRunner):
     def __init__(self, trainer: Any, model: nn.Module) -> None:
         super().__init__(model, scaler=trainer.accelerator.scaler)
         self._trainer = trainer
         self.state.optimizers = [internals.plain_optimizer(trainer.optimizer)]
-        self.state.schedulers = [trainer.lr_scheduler]
+        self.state.schedulers, self.state.logged = [trainer.lr_scheduler], _GatheredMetrics(trainer)
 
     def detach(self, stack: ExitStack, position: Position) -> None:
         """A subclass's `compute_loss` may gather metrics on the Trainer."""
@@ -250,7 +269,7 @@ class _Runner(FunctionRunner):
         """As a mean over the micro-batch, which is how the engine compares it with a step's."""
         trainer, items = self._trainer, kwargs.get("num_items_in_batch")
         if items is not None and not items and "labels" in inputs:  # An experiment may have put other samples in.
-            kwargs = kwargs | {"num_items_in_batch": inputs["labels"].ne(-100).sum()}
+            kwargs = kwargs | {"num_items_in_batch": int(inputs["labels"].ne(-100).sum()) or items}
         is_divided = trainer.compute_loss_func is not None or (trainer.model_accepts_loss_kwargs and items is not None)
         loss = original(inputs, *args, **kwargs).mean()
         return loss * trainer.args.gradient_accumulation_steps if is_divided else loss

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -104,14 +105,17 @@ def test_a_row_without_a_label_is_named_and_a_replay_leaves_a_subclass_as_it_was
 
         def compute_loss(self, *args, **kwargs):
             self.calls += 1
-            return super().compute_loss(*args, **kwargs)
+            loss = super().compute_loss(*args, **kwargs)
+            self._metrics["train"]["loss"].append(loss.item())
+            return loss
 
     data = [row | {"labels": row["input_ids"].clone()} for row in rows(12)]
     data[7]["labels"].fill_(-100)
-    guard = train(
-        trainer := new_trainer(data, llama, Counting, per_device_train_batch_size=1, gradient_accumulation_steps=1)
-    )
+    trainer = new_trainer(data, llama, Counting, per_device_train_batch_size=1, gradient_accumulation_steps=1)
+    vars(trainer)["_metrics"] = {"train": (gathered := defaultdict(list))}  # As in TRL's trainers.
+    guard = train(trainer)
     assert ([each.samples for each in guard.incidents], trainer.calls) == ([(7,)], 12)
+    assert list(map(math.isfinite, gathered["loss"])) == [True] * 11
 
 
 def test_no_checkpoint_holds_nan_and_a_resume_keeps_the_counts_and_the_cut():
