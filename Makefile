@@ -21,7 +21,7 @@ test: $(VENV)/.test
 
 # It runs on CUDA where there is one. `make bench ARGS="--device cpu"` overrides that.
 bench: $(VENV)/.bench
-	for name in steps loops parts memory device outcomes samples scanning dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
+	for name in steps loops interfaces parts memory device outcomes samples scanning dashboard; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit 1; done
 
 bench-t5: $(VENV)/.test
 	$(BIN)/python -m benchmarks.flan_t5 $(ARGS)

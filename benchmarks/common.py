@@ -17,7 +17,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lightning_nanguard.demo.model import CharModel, text_batches
-from lightning_nanguard.recovery.snapshot import FrozenWeights, Snapshot
+from lightning_nanguard.recovery.copies import FrozenWeights
+from lightning_nanguard.recovery.snapshot import Snapshot
 from lightning_nanguard.runtime.attributes import Attributes
 
 SCRATCH = tempfile.TemporaryDirectory()

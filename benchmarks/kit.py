@@ -1,7 +1,8 @@
 """Data, models and held-out losses that the runs share.
 
-Raw losses would flatter a wreck: a language model that has only learnt how common each letter is has made most of the
-way from its untrained loss. So every held-out loss here is bounded, at about what a model that ignores its input gets.
+Raw losses would flatter a ruined run: a language model that has only learnt how common each letter is has made most of
+the way from its untrained loss. So each held-out loss here is bounded, at about what a model that ignores its input
+gets.
 """
 
 import functools

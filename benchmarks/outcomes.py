@@ -1,7 +1,7 @@
 """How much of a run's value each method keeps, on whole runs that go wrong in everyday ways.
 
 A run is a file `runs/<kind>_<name>.py` whose `build(fixed)` gives a `kit.Run`. `fixed=True` is the reference: the run
-as its owner would have mended it. Unguarded, a `nan` run ends in NaN, a `finite` one ends finite and wrecked, and a
+as its owner would have mended it. Unguarded, a `nan` run ends in NaN, a `finite` one ends finite and ruined, and a
 `fine` one ends well however it looks on the way. The `long` ones test the lifting of a cut learning rate.
 
 The score is (untrained - final) / (untrained - reference) in the held-out loss, clipped to [0, 1], as the median over

@@ -8,7 +8,7 @@ from torch import nn
 from benchmarks import common
 from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.measure.gradients import Gradients
-from lightning_nanguard.measure.scan import to_host
+from lightning_nanguard.measure.scan import fetch
 from lightning_nanguard.recovery.snapshot import size_in_bytes
 
 
@@ -22,7 +22,7 @@ def scanner(trainer, weights):
         weight.grad = torch.randn_like(weight)
     loop = loop_of(trainer)
     gradients = Gradients(torch.optim.SGD(weights), dict(enumerate(weights)), loop.ranks, loop.console)
-    return lambda: gradients.is_current() and to_host([gradients.scan()])
+    return lambda: gradients.is_current() and fetch([gradients.scan()], later=False)()
 
 
 def main():
@@ -43,7 +43,7 @@ def main():
 
     state = (loop := loop_of(trainer)).state
     source = torch.randn(size_in_bytes(state, set())[0] // 4, device=device)
-    target = torch.zeros(len(source), pin_memory=device == "cuda")
+    target = torch.zeros(len(source))
     copying = ratio(common.snapshot_taker(loop), lambda: target.copy_(source))
     rows.append([f"a snapshot's copy, {len(source) * 4 / 1e9:.1f} GB", f"{copying:.2f} x one flat copy"])
     common.table(["work", "measured"], rows)

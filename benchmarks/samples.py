@@ -35,7 +35,7 @@ class Cost(pl.Callback):
 
 
 def train(share, device, *callbacks):
-    """The empty documents are finite, so only a replay can show their guilt."""
+    """The empty documents are finite, so only a replay can show that they fail."""
     documents, cost = Documents(BATCHES * BATCH_SIZE, 0), Cost()
     documents.empty.update(random.Random(0).sample(range(len(documents)), round(share * len(documents))))
     torch.manual_seed(0)

@@ -32,7 +32,7 @@ hold_scheduler_on_overflow: false
 # Treat an exception as a fault if a replay ties it to a non-finite value.
 catch_errors: true
 
-# replace puts good samples in place of the guilty ones, and takes the step after all. auto does so from the fifth
+# replace puts good samples in place of the bad ones, and takes the step after all. auto does so from the fifth
 # such step in 100 on. skip_step never does, and leaves validation as it is.
 on_bad_samples: auto
 

@@ -120,7 +120,7 @@ class Manual(Model):
 
 
 class Sabotage(pl.Callback):
-    """Sets a weight at the end of some batches. 1e30 is finite, but wrecks every forward pass from then on."""
+    """Sets a weight at the end of some batches. 1e30 is finite, but breaks every forward pass from then on."""
 
     def __init__(self, at, value=math.nan):
         self.at, self.value = at, value

@@ -77,7 +77,7 @@ def test_a_finite_run_is_untouched_whatever_its_loss_and_gradients_do(stretches,
 
 
 @pytest.mark.parametrize("steps", [125, 250])
-def test_a_finite_wreck_leaves_one_good_checkpoint_that_can_be_resumed(steps, caplog):
+def test_a_finite_run_that_diverges_leaves_one_good_checkpoint_that_can_be_resumed(steps, caplog):
     made = make_batches(steps)
     guard = guarded(Model(partial(adam, lr=1e-3)), made, Sabotage([110], 30.0), ModelCheckpoint("saved"))
     (path,) = Path("saved").glob("good-*")

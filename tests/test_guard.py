@@ -93,7 +93,7 @@ def test_faulty_batches_leave_no_trace(setup, data):
     ),
     st.sampled_from([None, CSVLogger, TensorBoardLogger]),
 )
-def test_no_checkpoint_holds_nonfinite_state(setup, faults, wrecks, value, keywords, logger):
+def test_no_checkpoint_holds_nonfinite_state(setup, faults, breaks, value, keywords, logger):
     make_model, options = setup
 
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +104,7 @@ def test_no_checkpoint_holds_nonfinite_state(setup, faults, wrecks, value, keywo
                 assert is_finite([saved["state_dict"], saved["optimizer_states"]])
 
         guard = NanGuardCallback(snapshot_every_n_steps=2, dirpath=folder, **keywords)
-        callbacks = [Sabotage(wrecks, value), guard, LambdaCallback(on_train_batch_start=check_the_disk)]
+        callbacks = [Sabotage(breaks, value), guard, LambdaCallback(on_train_batch_start=check_the_disk)]
         saver = ModelCheckpoint(folder, every_n_train_steps=3)
         trainer = make_trainer(*callbacks, saver, logger=logger(folder) if logger else False, **options)
         left = None
@@ -155,7 +155,7 @@ def troubles(draw):
         start = draw(st.integers(0, STEPS - 1))
         faults |= dict.fromkeys(range(start, start + draw(st.sampled_from([1, 2, 7]))), kind)
     if kind := draw(st.sampled_from([None, None, *BAD_WEIGHTS])):
-        faults[draw(st.integers(2, STEPS - 3))] = kind  # It takes a step to show a finite wreck.
+        faults[draw(st.integers(2, STEPS - 3))] = kind  # It takes a step to show weights that are huge but finite.
     return faults
 
 
@@ -170,15 +170,15 @@ def troubles(draw):
     hook=st.sampled_from(["on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"]),
     patience=st.sampled_from([3, 10]),
 )
-def test_any_mix_of_troubles_ends_with_a_model_that_is_no_wreck(
+def test_any_mix_of_troubles_ends_with_a_model_that_is_not_ruined(
     faults, container, optimizer, batch_norm, accumulate, copies, hook, patience
 ):
     def run(*callbacks):
         model = Troubled(faults, optimizer=optimizer, batch_norm=batch_norm)
-        wrecks = [Sabotage([index], BAD_WEIGHTS[kind]) for index, kind in faults.items() if kind in BAD_WEIGHTS]
+        breaks = [Sabotage([index], BAD_WEIGHTS[kind]) for index, kind in faults.items() if kind in BAD_WEIGHTS]
         made = packed(make_batches(STEPS, faults), CONTAINERS[container])
         with suppress(TrainingHaltedError):  # A halted run is judged by the weights that it leaves.
-            fit_as_is(model, made, *wrecks, *callbacks, accumulate_grad_batches=accumulate)
+            fit_as_is(model, made, *breaks, *callbacks, accumulate_grad_batches=accumulate)
         return model
 
     guard = NanGuardCallback(patience=patience, snapshot_every_n_steps=3, save_reproductions=0)

@@ -1,4 +1,4 @@
-"""A constant rate of SGD is five times too high for all of 12,000 steps. Lifting the cut must not wreck the run."""
+"""A constant rate of SGD is five times too high for all of 12,000 steps. Lifting the cut must not ruin the run."""
 
 import torch
 

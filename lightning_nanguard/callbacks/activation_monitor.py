@@ -28,7 +28,7 @@ class ActivationMonitor(Callback):
     TensorBoard's NanGuard tab and in :meth:`table`. Gradients are as backward sees them, times any loss scale. It
     warns once for each module whose fp16 output comes within 4 times of the limit.
 
-    Only rank 0 samples, and no hook is attached between samples.
+    Only rank 0 samples. Between samples it has no hook attached, and does not wait for the device.
 
     Args:
         every_n_steps: How many steps lie between samples. The first step is one.

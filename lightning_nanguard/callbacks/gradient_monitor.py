@@ -6,6 +6,7 @@ class GradientMonitor(MonitorCallback):
 
     Every logger gets ``nanguard/grad_norm``, unscaled and before clipping, and ``nanguard/nonfinite_parameters``.
     TensorBoard also gets ``nanguard_grad_norm/<block>``, ``nanguard_nonfinite/<parameter>`` and the NanGuard tab.
+    It never waits for the device: it reads a step's numbers during the next.
 
     Example::
 

@@ -6,6 +6,7 @@ class LossScaleMonitor(MonitorCallback):
 
     Under ``nanguard/`` it logs ``loss_scale``, ``loss_scale_log2``, ``skip_rate`` and the running totals
     ``skipped_steps``, ``overflows`` and ``faults``. It explains the first overflow in plain words.
+    It never waits for the device: it reads a step's numbers during the next.
 
     Example::
 

@@ -21,32 +21,34 @@ from lightning_nanguard.core.samples import SampleId
 
 
 class NanGuardCallback(Guard, StepCallback[GuardedFit]):
-    """Skips bad steps, rolls back a run that has lost what it had learned, and names the cause.
+    """Skips bad steps, rolls back a run that has gone NaN, and names the cause. It leaves a finite run as it is.
 
-    A *fault* is a step with a non-finite gradient or buffer, an outsized gradient, or an exception that a non-finite
-    value caused. The AMP scaler's overflows are left to it. ``docs/guard.md`` has the two tables by which the guard
-    decides. It also logs all that :class:`LossScaleMonitor` and :class:`GradientMonitor` do.
+    A *fault* is a step with a non-finite gradient or buffer, or an exception that a non-finite value caused. The AMP
+    scaler's overflows are left to it. ``docs/decisions.md`` has the two tables by which the guard decides. It also logs
+    all that :class:`LossScaleMonitor` and :class:`GradientMonitor` do.
+
+    It waits for the device once per optimizer step, and a few more times for a snapshot, a validation or a checkpoint.
 
     Args:
         action: ``"halt"`` halts in place of a rollback, and at ``patience``. ``"warn"`` only reports.
-        patience: After this many faults in a row, ask whether the weights are to blame.
+        patience: After this many steps in a row with a fault or a non-finite loss, ask whether the weights cause it.
         max_fault_rate: Halt once over this share of the last ``fault_window`` steps was skipped or replaced.
         fault_window: See ``max_fault_rate``. In a younger run it is the steps so far, and 100 at least.
         min_loss_scale: The loss scale is clamped to this minimum, at which an overflow is a fault.
         max_rollbacks: After this many rollbacks, halt.
         rollback_lr_factor: A rollback multiplies the learning rate by this, unless the trouble was a one-off.
         rollback_reset_steps: This many applied steps without a rollback double a cut rate, and reset the count.
-        rollback_on_spike: ``None`` skips outsized gradients, and rolls back once the loss has looked lost for 75
-            steps. ``True`` does not wait that long, and ``False`` only warns of both.
-        snapshot_every_n_steps: How many applied steps lie between snapshots.
+        rollback_on_spike: ``True`` skips outsized gradients, and rolls back a run that has looked lost for 75 steps.
+            ``None`` does so only once the run has been rolled back, and ``False`` never does.
+        snapshot_every_n_steps: Applied steps between snapshots. By default 100, or more for a large model.
         max_snapshot_gb: Host memory for snapshots, per process. By default a quarter of what is available, shared by
             the node's ranks. 0 keeps none.
         hold_scheduler_on_overflow: Hold step schedulers on overflows as well as on faults.
         catch_errors: Treat an exception as a fault if a replay ties it to a non-finite value. ``False`` raises it,
             with the report as a note.
-        on_bad_samples: ``"replace"`` puts good samples in place of the guilty ones and takes the step after all.
-            ``"auto"`` does so from the fifth such step in 100 on. ``"skip_step"`` never does, and leaves validation
-            as it is.
+        on_bad_samples: ``"replace"`` puts good samples in place of the bad ones and takes the step after all.
+            ``"auto"`` does so from the fifth such step in 100 on. ``"skip_step"`` never does, and keeps no
+            validation batch out of the means.
         diagnose: Replay a faulty step to find its cause. ``False`` never replays your code.
         diagnosis_timeout: Seconds for one diagnosis, checked between ops.
         save_reproductions: How many incidents also save their batch, RNG state and weights in their folder, for
@@ -113,7 +115,7 @@ class NanGuardCallback(Guard, StepCallback[GuardedFit]):
         if config.diagnose and not runs_on_xla(trainer) and self is _guards(trainer)[0]:
             self._loaders = LoaderTracker(trainer, config, self._samples_to_avoid, self._sample_id)
         if stage == "fit" and config.on_bad_samples == "replace" and not config.may_replace_samples:
-            why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no guilty sample"
+            why = '`action="warn"` never intervenes' if config.diagnose else "`diagnose=False` finds no bad sample"
             Console(trainer.is_global_zero).warn(f'`on_bad_samples="replace"` does nothing, since {why}.')
 
     def _release_loaders(self) -> None:

@@ -12,7 +12,9 @@ _KEEP_FIRST, _KEEP_LATEST = 10, 90
 
 
 @dataclass
-class RunHistory:
+class PlainHistory:
+    """Checkpoints store the fields under these names."""
+
     steps: int = 0
     faults: int = 0
     overflows: int = 0
@@ -27,10 +29,8 @@ class RunHistory:
     """Of validation, counted at each pass."""
     retried_steps: int = 0
     rolled_back_steps: int = 0
-    bad_samples: BadSamples = field(default_factory=BadSamples)
     min_lr_factor: float = 1.0
     """The deepest cut of the learning rate."""
-    incidents: list[Incident] = field(default_factory=list)
     reproductions: int = 0
     recent_skips: list[bool] = field(default_factory=list)
     """Whether each of the latest steps was skipped."""
@@ -40,6 +40,12 @@ class RunHistory:
     lineage: list[str] = field(default_factory=list)
     """The ids of the fits that make up the run, by which the tab joins them."""
     health: Health = field(default_factory=Health)
+
+
+@dataclass
+class RunHistory(PlainHistory):
+    incidents: list[Incident] = field(default_factory=list)
+    bad_samples: BadSamples = field(default_factory=BadSamples)
 
     @property
     def stats(self) -> Stats:

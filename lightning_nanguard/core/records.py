@@ -104,7 +104,7 @@ class Diagnosis:
     skip_undoes_all: bool = False
     """Whether a replay showed the step to change nothing that a skip does not put back."""
     stage: Stage = "train"
-    guilty_samples: int = 0
+    failing_samples: int = 0
     samples: tuple[BadSample, ...] = ()
     """Those of them that have an index or ids."""
     is_repaired: bool = False
@@ -182,7 +182,7 @@ class Incident:
     """A fault and its repeats, or one rollback or halt. `str(incident)` is the report. The cause is the first fault's.
 
     Attributes:
-        total_batch_idx: The first guilty batch, counted from 0 over the whole run.
+        total_batch_idx: The first batch that failed, counted from 0 over the whole run.
         batch_idx: The same batch, counted within its epoch.
         epoch: Its epoch.
         global_step: The trainer's step count when that batch began.
@@ -190,7 +190,7 @@ class Incident:
         count: How often the same phase, op, line and batch field were at fault.
         parameters: The parameters with non-finite gradients or values.
         stage: `train`, `validate`, `test` or `predict`. Outside training, `batch_idx` counts that stage's batches.
-        samples: The guilty samples of every repeat and rank, as indices into the loader's dataset; the first 1,000.
+        samples: The bad samples of every repeat and rank, as indices into the loader's dataset; the first 1,000.
         cause: What the diagnosis found.
         path: The incident's folder, or `None` if it could not be written.
     """

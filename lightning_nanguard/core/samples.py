@@ -1,4 +1,4 @@
-"""The samples that were found guilty of a fault."""
+"""The samples that were found to cause a fault."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ SampleId = Callable[[Any, int], str]
 
 @dataclass(kw_only=True)
 class BadSample:
-    """A sample, and all that is known about it."""
+    """A sample, and all that is known about it. Checkpoints store the fields under these names."""
 
     stage: str = "train"
     loader: int | None = None
@@ -95,7 +95,7 @@ class BadSamples:
 
 @dataclass
 class Blame:
-    """What the samples have to do with one incident."""
+    """What the samples have to do with one incident. It is stored under these names."""
 
     shown: list[str] = field(default_factory=list)
     """The first few of them, as the report names them."""

@@ -41,7 +41,7 @@ class MeanPerDocument(nn.Module):
 
 
 class CharModel(pl.LightningModule):
-    """`lr_glitches` multiplies the learning rate at some steps, which is how a wrecking update is staged."""
+    """`lr_glitches` multiplies the learning rate at some steps, which is how a ruinous update is staged."""
 
     def __init__(
         self,

@@ -23,19 +23,19 @@ def fp16_on_cpu() -> MixedPrecision:
 
 
 def run(steps: int) -> None:
-    documents, wreck = Documents(steps * BATCH_SIZE, seed=0), steps * 6 // 11
+    documents, glitch = Documents(steps * BATCH_SIZE, seed=0), steps * 6 // 11
     order = list(documents.shuffled(BATCH_SIZE, seed=0).sampler)
     documents.empty.add(empty := order[steps // 4 * BATCH_SIZE + 5])  # It comes up a quarter of the way in.
     print(
         f"Training a character-level transformer on Python's manual for {steps} steps, in fp16 AMP on the CPU.\n"
-        f"Staged: document {empty} of {len(documents)}, which are shuffled, is empty, and one update near step {wreck}"
+        f"Staged: document {empty} of {len(documents)}, which are shuffled, is empty, and one update near step {glitch}"
         " has a huge learning rate.\n"
     )
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")  # The scaler skips the very first step.
     torch.manual_seed(0)
-    model = CharModel(steps, lr_glitches={wreck: 1e5})
+    model = CharModel(steps, lr_glitches={glitch: 1e5})
     before = held_out_loss(model)
     trainer = pl.Trainer(
         accelerator="cpu",

@@ -20,7 +20,7 @@ from lightning_nanguard.diagnosis.repeats import Repeats
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Unrepeatable, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
-from lightning_nanguard.diagnosis.samples.guilt import Fault
+from lightning_nanguard.diagnosis.samples.trial import Fault
 from lightning_nanguard.diagnosis.trace.errors import Tie, may_be_tied, tie
 from lightning_nanguard.runtime import batches, tensors
 from lightning_nanguard.runtime.loop import Loop

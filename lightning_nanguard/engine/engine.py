@@ -110,7 +110,7 @@ class Engine(Stages):
         self._count(step, reading, plan)
         try:
             diagnosis = trouble and self.handler.handle(trouble, step.diagnosis)
-            if step.replaced or (diagnosis and diagnosis.guilty_samples and plan.undo):
+            if step.replaced or (diagnosis and diagnosis.failing_samples and plan.undo):
                 self.policy.note_bad_samples()
             if plan.verdict is not Verdict.FAULT and self.policy.may_be_due:
                 self.handler.handle(Trouble())

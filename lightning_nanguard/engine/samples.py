@@ -19,7 +19,7 @@ from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import Rngs
 
 _MAX_RETRIES = 4  # One batch may hold samples with several causes, which come to light one by one.
-_REPLACED = "Put good samples in place of the guilty ones, and took the step again. Training goes on."
+_REPLACED = "Put good samples in place of the bad ones, and took the step again. Training goes on."
 
 
 class SampleCounts(Metric):

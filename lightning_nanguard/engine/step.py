@@ -86,8 +86,8 @@ class Step:
         return False
 
     def for_retry(self) -> "Step":
-        """The same step at its start, once its guilty samples have been replaced."""
-        replaced = self.replaced + (self.diagnosis.guilty_samples if self.diagnosis else 0)
+        """The same step at its start, once its bad samples have been replaced."""
+        replaced = self.replaced + (self.diagnosis.failing_samples if self.diagnosis else 0)
         return Step(Phase.OPEN, batches=self.batches, retries=self.retries + 1, replaced=replaced)
 
     def add(self, reading: Reading, plan: Plan) -> None:

@@ -40,7 +40,7 @@ class WeightNorms:
 
     def accept(self, step: int, squares: list[float]) -> None:
         self.due_at = step + min(max(min(step, _USUAL_STEPS_BETWEEN), step // 100, 1), _MOST_STEPS_BETWEEN)
-        if step >= _USUAL_STEPS_BETWEEN or not self._describe_growth(squares):  # Or a wreck would be forgotten at once.
+        if step >= _USUAL_STEPS_BETWEEN or not self._describe_growth(squares):  # Or growth would be forgotten.
             self._scans.append((step, squares))
 
     def sudden_growth(self) -> str:

@@ -1,4 +1,4 @@
-"""Adds the guilty samples to their incident, and keeps `bad_samples.jsonl` up to date."""
+"""Adds the bad samples to their incident, and keeps `bad_samples.jsonl` up to date."""
 
 import math
 import posixpath

@@ -17,22 +17,28 @@ from tests.helpers import BAD_ROW, ROOT, Model
 pytestmark = pytest.mark.parametrize("sample", sorted((ROOT / "tests/formats").iterdir()), ids=lambda path: path.name)
 
 
+def rollbacks(sample):
+    """The count of each of their incidents. Before version 4 the two were one."""
+    return [2] if sample.name < "v4" else [1, 1]
+
+
 def test_callback_state(sample):
     guard = NanGuardCallback()
     guard.load_state_dict(torch.load(sample / "state.pt", weights_only=True))
     assert (guard.stats.steps, guard.stats.faults, guard.stats.rollbacks) == (12, 3, 2)
     assert [(each.cause.phase, each.action, each.count) for each in guard.incidents] == [
         ("forward", "skip", 1),
-        ("optimizer", "rollback", 2),
+        *(("optimizer", "rollback", count) for count in rollbacks(sample)),
     ]
     assert guard.state_dict()["policy"]["lr_factor"] == 0.5
 
 
 def test_incident_folders(sample):
-    first, second = map(incidents.read, incidents.find(str(sample)))
+    first, *others = map(incidents.read, incidents.find(str(sample)))
     if sample.name != "v1":
         assert (first.samples, first.stage) == ((2,), "train")
-    assert (first.cause.op, first.cause.rows, second.count) == ("log", (BAD_ROW,), 2)
+    assert (first.cause.op, first.cause.rows) == ("log", (BAD_ROW,))
+    assert [each.count for each in others] == rollbacks(sample)
     assert "shift = gate[:, :1].log()" in str(first)
     cause = replay(first.path, Model())
     assert (cause.op, cause.module, cause.rows) == ("log", "gate", (BAD_ROW,))
@@ -47,7 +53,7 @@ def test_event_data(sample):
     assert np.flatnonzero(shown["marks"]["rollback"]).tolist() == [6, 9]
     assert shown["heat"]["names"] == [name for name, _ in Model().named_parameters()]
     assert {"weight_norm", "output_peak"} <= set(shown["channels"])
-    assert len(shown["incidents"]) == 2
+    assert len(shown["incidents"]) == 1 + len(rollbacks(sample))
     assert ("Sample 2" in shown["incidents"][0]["details"]) == (sample.name != "v1")
 
 

@@ -1,4 +1,4 @@
-"""The bounds on device memory and waits that `docs/devices.md` states."""
+"""The bounds on device memory and waits that `docs/setups.md` states."""
 
 import gc
 import math

@@ -333,7 +333,7 @@ def test_an_epsilon_that_underflows_gets_a_patch():
     assert "F.normalize((x * gate[:, :1]).float())" in cause.patch
 
 
-def test_wrecked_weights_are_named_even_if_some_rows_survive_them():
+def test_broken_weights_are_named_even_if_some_rows_survive_them():
     def step(model, x, y, gate):
         return model.net(x).exp().mean()
 

@@ -86,7 +86,7 @@ def test_the_other_samples_count_and_the_stand_in_is_one_that_was_trained_on(cap
     assert model.seen[2:5] == [[*range(16, 24)], [16, 17, 18, 8, 20, 21, 22, 23], [*range(24, 32)]]
     assert sum(19 in batch for batch in model.seen) == 1
     assert (guard.stats.steps, guard.stats.faults) == (12, 1)
-    assert "Put good samples in place of the guilty ones" in report(guard)
+    assert "Put good samples in place of the bad ones" in report(guard)
 
 
 def test_where_no_sample_is_to_blame_it_skips():

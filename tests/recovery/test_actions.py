@@ -57,14 +57,14 @@ def test_a_rollback_restores_the_best_snapshot_and_time_goes_on(precision):
     assert (trainer.global_step, guard.stats.rollbacks, guard.incidents[0].action) == (25, 1, "rollback")
 
 
-def test_finite_wrecked_weights_roll_back_after_patience_and_the_report_says_why():
+def test_finite_broken_weights_roll_back_after_patience_and_the_report_says_why():
     guard = guarded(Model(), make_batches(25), Sabotage([12], 1e30), guard=QUICK)
     skips, incident = guard.incidents
     assert (guard.stats.faults, guard.stats.rollbacks, skips.count, incident.action) == (3, 1, 2, "rollback")
     assert str(incident).startswith("NanGuard: the run diverged")
 
 
-def test_a_wreck_that_shows_in_few_rows_is_not_blamed_on_their_data():
+def test_damage_that_shows_in_few_rows_is_not_blamed_on_their_data():
     class Counts(pl.LightningModule):
         def __init__(self):
             super().__init__()

@@ -67,9 +67,9 @@ def test_a_frozen_weight_that_changes_anyway_is_rolled_back_with_the_rest():
 
 
 @pytest.mark.parametrize("diagnose", [True, False])
-@pytest.mark.parametrize(("wrecked_at", "back_to"), [(69, 64), (63, 32)])
-def test_a_snapshot_that_holds_the_damage_is_passed_over(wrecked_at, back_to, diagnose):
-    guard = guarded(Model(), make_batches(84), Sabotage([wrecked_at], 1e30), guard={"diagnose": diagnose})
+@pytest.mark.parametrize(("broken_at", "back_to"), [(69, 64), (63, 32)])
+def test_a_snapshot_that_holds_the_damage_is_passed_over(broken_at, back_to, diagnose):
+    guard = guarded(Model(), make_batches(84), Sabotage([broken_at], 1e30), guard={"diagnose": diagnose})
     assert guard.stats.rollbacks == 1
     assert f"to step {back_to}, because" in "".join(map(one_line, guard.incidents))
 

@@ -188,15 +188,15 @@ def test_a_rollback_leaves_the_clock_alone():
     assert guarded(Model(), make_batches(6), Sabotage([3]), Strict()).stats.rollbacks == 1
 
 
-@pytest.mark.parametrize("wrecked_at", [17, 19])
-def test_restored_weights_are_not_ranked_by_the_score_of_others(wrecked_at):
+@pytest.mark.parametrize("broken_at", [17, 19])
+def test_restored_weights_are_not_ranked_by_the_score_of_others(broken_at):
     class Logs(Model):
         def training_step(self, batch, batch_idx):
             self.log("train_loss", loss := self.loss(batch))
             return loss
 
     saver, made = ModelCheckpoint("saved", monitor="train_loss", every_n_train_steps=5), make_batches(1) * 20
-    fit(Logs(lambda weights: torch.optim.SGD(weights, 0.05)), made, NanGuardCallback(), Sabotage([wrecked_at]), saver)
+    fit(Logs(lambda weights: torch.optim.SGD(weights, 0.05)), made, NanGuardCallback(), Sabotage([broken_at]), saver)
     assert torch.load(saver.best_model_path, weights_only=True)["global_step"] == 15
 
 

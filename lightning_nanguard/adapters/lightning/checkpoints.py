@@ -97,10 +97,10 @@ class LightningCheckpoints(Checkpoints):
         if self._saver is not None:  # It may go on to link to the file.
             self._until_saver_ends.callback(self._save_callback_states)
 
-    def last_resumable(self, wrecked: bool = False) -> str | None:
-        """`wrecked` says that the weights fail though they are finite, as do those saved since the last update."""
+    def last_resumable(self, broken: bool = False) -> str | None:
+        """`broken` says that the weights fail though they are finite, as do those saved since the last update."""
         found, now = None, self._history.applied
-        paths = [path for path, applied in self._resumable if not wrecked or applied < now]
+        paths = [path for path, applied in self._resumable if not broken or applied < now]
         with suppress(Exception):
             if self._ranks.rank == 0:  # `ModelCheckpoint` may have removed some.
                 found = next(filter(files.exists, reversed(paths)), None)

@@ -61,9 +61,9 @@ def _nan_state(state: TrainingState) -> Cause | None:
     return findings.already_nan(NonFiniteState(buffers=bad, ranks=(0,))) if bad else None
 
 
-def _without_rows(step: MicroBatch, guilty: Sequence[int] | None) -> list[MicroBatch]:
+def _without_rows(step: MicroBatch, failing: Sequence[int] | None) -> list[MicroBatch]:
     """The good rows are the only healthy batch that there is to test a patch on."""
     rows = range(batches.length(step.batch) or 0)
-    if not guilty or not (good := [row for row in rows if row not in guilty]):
+    if not failing or not (good := [row for row in rows if row not in failing]):
         return []
     return [replace(step, kept=batches.with_rows(step.batch, [good[row % len(good)] for row in rows]))]

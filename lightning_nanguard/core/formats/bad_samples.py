@@ -4,39 +4,24 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from lightning_nanguard.core import files
 from lightning_nanguard.core.samples import BadSample, BadSamples
 
 FILE = "bad_samples.jsonl"
 _LISTED = ("stage", "loader", "index", "origin", "ids", "count", "first_step", "cause")
-
-
-class _StoredSample(BaseModel):
-    stage: str = "train"
-    loader: int | None = None
-    index: int | None = None
-    origin: str | None = None
-    ids: dict[str, str | int] = {}
-    count: int = 1
-    first_step: int = 0
-    cause: str = ""
-    is_fatal: bool = True
-    is_replaceable: bool = True
-    dataset_size: int | None = None
-    checksum: int | None = None
-    incidents: list[str] = []
+_ADAPTER = TypeAdapter(BadSample)
 
 
 def to_dicts(samples: BadSamples) -> list[dict[str, Any]]:
     """For a checkpoint, and so without ids."""
     indexed = (sample for sample in samples if sample.index is not None)
-    return [_StoredSample.model_validate(vars(sample)).model_dump(exclude={"ids"}) for sample in indexed]
+    return [_ADAPTER.dump_python(sample, exclude={"ids"}) for sample in indexed]
 
 
 def from_dicts(stored: Iterable[Any]) -> BadSamples:
-    return BadSamples(BadSample(**_StoredSample.model_validate(values).model_dump()) for values in stored)
+    return BadSamples(map(_ADAPTER.validate_python, stored))
 
 
 def read(folder: str) -> BadSamples:

@@ -46,12 +46,6 @@ class _StoredCause(BaseModel):
         return Finding(headline, tuple(line.partition(": ")[::2] for line in lines))
 
 
-class _StoredBlame(BaseModel):
-    shown: list[str] = []
-    samples: int = 0
-    faults: int = 0
-
-
 class _StoredIncident(BaseModel):
     total_batch_idx: int
     batch_idx: int
@@ -62,7 +56,7 @@ class _StoredIncident(BaseModel):
     parameters: tuple[str, ...] = ()
     stage: Stage = "train"
     samples: tuple[int, ...] = ()
-    blame: _StoredBlame = _StoredBlame()
+    blame: Blame = Blame()
     cause: _StoredCause
     path: str | None = None
     outcome: str = ""
@@ -80,7 +74,6 @@ def to_dict(incident: Incident) -> dict[str, Any]:
     """Reduce an incident to what JSON and `torch.load(weights_only=True)` accept."""
     cause = vars(incident.cause) | vars(finding_of(incident.cause)) | {"field": incident.cause._field}
     values = {key.lstrip("_"): value for key, value in vars(incident).items()} | {"cause": cause}
-    values["blame"] = vars(incident._blame)
     stored: dict[str, Any] = _StoredIncident.model_validate(values).model_dump()
     for occurrence in filter(None, (stored["latest"], *stored["actions"])):
         occurrence["position"] = tuple(occurrence["position"])
@@ -93,7 +86,6 @@ def from_dict(values: Any) -> Incident:
     public = stored.cause.model_dump(exclude={"field", "headline", "facts"})
     cause = Cause(**public, _finding=stored.cause.finding(), _field=stored.cause.field)
     private = {name[1:]: getattr(stored, name[1:]) for name in Incident.__annotations__ if name.startswith("_")}
-    private["blame"] = Blame(**stored.blame.model_dump())
     public = stored.model_dump(exclude={"cause", *private})
     return Incident(**public, cause=cause, **{f"_{key}": value for key, value in private.items()})
 

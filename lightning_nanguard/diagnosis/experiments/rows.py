@@ -1,4 +1,4 @@
-"""Finds the guilty rows of a batch by experiment."""
+"""Finds the failing rows of a batch by experiment."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,9 +60,9 @@ class RowSearch:
             self.rows, self._verdict = tiled, "each fails alone, but so does the batch without them"
 
     def _confirm(self, rows: tuple[int, ...], fails: Callable[[Any], bool]) -> bool:
-        guilty = set(rows)
-        good = next(row for row in range(self._length) if row not in guilty)
-        if not fails(batches.with_rows(self._batch, [good if row in guilty else row for row in range(self._length)])):
+        failing = set(rows)
+        good = next(row for row in range(self._length) if row not in failing)
+        if not fails(batches.with_rows(self._batch, [good if row in failing else row for row in range(self._length)])):
             self.rows, self.confirmed = rows, True
             self._verdict = f"confirmed: with a good row there {self._cured}"
         return self.confirmed
@@ -73,19 +73,19 @@ class RowSearch:
         waiting = [everything[row : row + 1] for row in everything]
         if self._length > _ROWS_TRIED_SINGLY:
             waiting = [everything[: self._length // 2], everything[self._length // 2 :]]
-        guilty = []
+        failing = []
         for _ in range(_TILED_REPLAYS):
             if not waiting:
                 break
             group = waiting.pop(0)
             if fails(batches.with_rows(self._batch, [group[row % len(group)] for row in everything])):
                 if len(group) == 1:
-                    guilty.append(group[0])
+                    failing.append(group[0])
                 else:
                     waiting += [group[: len(group) // 2], group[len(group) // 2 :]]
                     if len(waiting) > _ROWS_TRIED_SINGLY:
                         break
-        return None if waiting else tuple(sorted(guilty))
+        return None if waiting else tuple(sorted(failing))
 
     def __str__(self) -> str:
         if self.rows is None:

@@ -1,1 +1,1 @@
-"""Finds the samples that are guilty of a fault."""
+"""Finds the samples that cause a fault."""

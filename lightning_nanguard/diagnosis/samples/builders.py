@@ -35,7 +35,7 @@ class BatchBuilder(Protocol):
         """A batch, as small as is safe, of these samples and some that are `good`. Also how many it has."""
 
     def fetch_anew(self, slot: int) -> None:
-        """Let any random transform draw again for this sample."""
+        """Let any random transform draw again for this sample, and for those that `around` puts beside it."""
 
 
 class RowBatchBuilder:
@@ -109,7 +109,8 @@ class SampleBatchBuilder:
         return self._parts[which].loader.ask(function, *arguments, check=self._deadline.check)
 
     def fetch_anew(self, slot: int) -> None:
-        self.ask(slot, Fetcher.forget)
+        which = self._slots[slot][0]
+        self.ask_loader(which, Fetcher.forget, self.key(slot), *islice(self._spares(which), _SMALL_BATCH))
 
     def good_key(self, slot: int) -> Any:
         """Of a finite sample from the same loader, or `None`."""

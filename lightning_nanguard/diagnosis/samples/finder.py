@@ -1,4 +1,4 @@
-"""Adds the guilty samples to a diagnosis and, where asked, makes the micro-batches anew without them."""
+"""Adds the bad samples to a diagnosis and, where asked, makes the micro-batches anew without them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,8 +14,8 @@ from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
 from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, ReplayMode, reason
 from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
-from lightning_nanguard.diagnosis.samples.guilt import EarlierResults, Fault, GuiltTest
 from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
+from lightning_nanguard.diagnosis.samples.trial import EarlierResults, Fault, SampleTrial
 from lightning_nanguard.runtime import batches
 from lightning_nanguard.runtime.data.fetcher import Fetcher
 from lightning_nanguard.runtime.data.loaders import Part, Source
@@ -31,12 +31,12 @@ _BY_ROWS = "The rows of the batch stand in for its samples."
 class _Found:
     """On one rank."""
 
-    guilty: int = 0
+    failing: int = 0
     samples: list[BadSample] = field(default_factory=list)
-    """The guilty ones that have a name."""
+    """The bad ones that have a name."""
     notes: Notes = field(default_factory=Notes)
     is_repaired: bool = True
-    """Whether every micro-batch with a guilty sample has a stand-in."""
+    """Whether every micro-batch with a bad sample has a stand-in."""
     has_other_cause: bool = False
 
 
@@ -87,24 +87,24 @@ class SampleFinder:
                 self._look_into(kept, diagnosis, fault, mine, is_certain, repairs)
             except (Exception, Interruption) as error:
                 if isinstance(error, Exception):
-                    self._console.failed("look for the guilty samples", error, "They are not named.")
+                    self._console.failed("look for the bad samples", error, "They are not named.")
                 mine.notes.failed(reason(error))
                 mine.is_repaired = False
         found = self._gather(mine)
-        guilty = sum(each.guilty for each in found)
-        if guilty or any(each.has_other_cause for each in found):
+        failing = sum(each.failing for each in found)
+        if failing or any(each.has_other_cause for each in found):
             self._misses[key] = self._waits[key] = 0
         elif may_replay:
             self._misses[key] += 1
             self._waits[key] = int(2 ** (self._misses[key] - _MISSES_BEFORE_BACKOFF))
-        notes = next((each for each in found if each.guilty), found[min(cause.rank or 0, len(found) - 1)]).notes
+        notes = next((each for each in found if each.failing), found[min(cause.rank or 0, len(found) - 1)]).notes
         return replace(
             diagnosis,
             cause=notes.added_to(cause),
             samples=tuple(replace(sample, is_fatal=is_fatal) for each in found for sample in each.samples),
-            guilty_samples=guilty * is_fatal,
+            failing_samples=failing * is_fatal,
             has_other_cause=any(each.has_other_cause for each in found),
-            is_repaired=repairs and guilty > 0 and all(each.is_repaired for each in found),
+            is_repaired=repairs and failing > 0 and all(each.is_repaired for each in found),
         )
 
     def _look_into(
@@ -149,38 +149,38 @@ class SampleFinder:
             builder = SampleBatchBuilder(kept, source, self._history.bad_samples, self._stage, fault.deadline, held)
             known = {slot: sample for slot in range(builder.size) if (sample := builder.known(slot)) is not None}
             again = [slot for slot, sample in known.items() if incident and incident._id in sample.incidents]
-            test = GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)], again)
+            test = SampleTrial(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)], again)
             try:
-                guilty = test.run()
+                failing = test.run()
             except Exception:
                 if not (lacking := builder.lacking_fields()):
                     raise
                 found.notes.failed(f"made anew, the batch lacks {wording.listing(lacking)}")
                 found.is_repaired = False
                 return
-            if not (self._history.applied or fault.is_input) and len(guilty) > max(1, builder.size // 4):
-                guilty = []  # With no healthy step to compare with, so many point to the code.
+            if not (self._history.applied or fault.is_input) and len(failing) > max(1, builder.size // 4):
+                failing = []  # With no healthy step to compare with, so many point to the code.
             if test.was_chance:
                 found.notes.was_chance(fault.is_input)
-            elif not guilty and test.was_healthy_before:
+            elif not failing and test.was_healthy_before:
                 found.notes.was_healthy_before()
-            elif not guilty and fault.is_input and incident is None:
+            elif not failing and fault.is_input and incident is None:
                 found.notes.follow_collation(builder, fault.deadline)
             is_replaceable = not test.refuses_others and all(known[slot].is_replaceable for slot in again)
-            for slot in guilty:
+            for slot in failing:
                 sample = known[slot] if slot in again else self._describe(builder, slot, diagnosis, fault, found.notes)
                 sample.is_replaceable = is_replaceable
                 found.samples += [sample] if sample.index is not None or sample.ids else []
-            if guilty and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
-                found.notes.positions([builder.place(slot) for slot in guilty], builder.size)
-            found.guilty += len(guilty)
-            if guilty and (others := sorted(set(test.others))):
-                mine, rest = (builder.repaired(builder.keys_without(out) or ()) for out in (others, guilty))
+            if failing and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
+                found.notes.positions([builder.place(slot) for slot in failing], builder.size)
+            found.failing += len(failing)
+            if failing and (others := sorted(set(test.others))):
+                mine, rest = (builder.repaired(builder.keys_without(out) or ()) for out in (others, failing))
                 kept.apart = (mine, rest) if mine and rest else None
             found.has_other_cause |= bool(test.others)
-            if guilty and repairs:
-                has_good_ones = len(guilty) < builder.size or self._config.on_bad_samples == "replace"
-                keys = builder.keys_without(guilty)
+            if failing and repairs:
+                has_good_ones = len(failing) < builder.size or self._config.on_bad_samples == "replace"
+                keys = builder.keys_without(failing)
                 kept.stand_in = builder.repaired(keys) if keys and is_replaceable and has_good_ones else None
                 found.is_repaired &= kept.stand_in is not None
 
@@ -211,15 +211,15 @@ class SampleFinder:
         can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
         if not ((has_ids and keeps_ids) or indices or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
             return
-        guilty = (test := GuiltTest(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])).run()
-        found.guilty += len(guilty)
-        for slot in guilty:
+        failing = (test := SampleTrial(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])).run()
+        found.failing += len(failing)
+        for slot in failing:
             index, ids = indices[slot] if indices else None, builder.ids(slot) if keeps_ids else {}
             origin, size = (None, None) if index is None else part.loader.describe(index)
             sample = BadSample(loader=part.number, index=index, ids=ids, origin=origin, dataset_size=size)
             found.samples += [self._completed(sample, part, diagnosis)] if index is not None or ids else []
-        if guilty and repairs:
-            repaired = builder.without(guilty)
+        if failing and repairs:
+            repaired = builder.without(failing)
             if can_repair and not test.refuses_others and repaired is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
             found.is_repaired &= kept.stand_in is not None

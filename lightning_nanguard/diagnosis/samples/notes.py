@@ -69,7 +69,7 @@ class Notes:
         self.facts.setdefault("Earlier", [("Earlier", text)])
 
     def follow_sample(self, builder: SampleBatchBuilder, slot: int, deadline: Deadline) -> str:
-        """Say how a guilty sample comes to be non-finite."""
+        """Say how a bad sample comes to be non-finite."""
         if not builder.ask(slot, Fetcher.is_finite):
             what, maker = builder.ask(slot, _follow_fetch, builder.good_key(slot))
             how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""

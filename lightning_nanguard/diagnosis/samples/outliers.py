@@ -1,4 +1,4 @@
-"""Explains a finite gradient that would wreck the run."""
+"""Explains a finite gradient that would ruin the run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from lightning_nanguard.core.trouble import Outlier
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
 from lightning_nanguard.diagnosis.replay.mode import ReplayMode, Vote
-from lightning_nanguard.diagnosis.samples.guilt import Fault
+from lightning_nanguard.diagnosis.samples.trial import Fault
 from lightning_nanguard.runtime import batches
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.ranks import Ranks

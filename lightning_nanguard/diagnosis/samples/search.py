@@ -1,4 +1,4 @@
-"""Tests guilt by experiment: the batch passes without the suspects, and each of them fails among good samples."""
+"""Finds bad samples by experiment: the batch passes without the suspects, and each of them fails among good samples."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -46,28 +46,28 @@ class SampleSearch:
         self._step_is_random |= mode.drew
         return failure is not None
 
-    def run(self, guesses: Iterable[Sequence[int]], is_guilty: Callable[[int, Sequence[int]], bool]) -> list[int]:
-        """The guilty slots. The callback gets a slot and all the suspects, and will usually call `self.is_guilty`."""
+    def run(self, guesses: Iterable[Sequence[int]], is_failing: Callable[[int, Sequence[int]], bool]) -> list[int]:
+        """The failing slots. The callback gets a slot and all the suspects, and will usually call `self.is_failing`."""
         tried: list[Sequence[int]] = []
         for suspects in guesses:
             if not suspects or suspects in tried:
                 continue
             tried.append(suspects)
-            if self._passes_without(suspects) and (guilty := [slot for slot in suspects if is_guilty(slot, suspects)]):
-                return guilty
+            if self._passes_without(suspects) and (bad := [slot for slot in suspects if is_failing(slot, suspects)]):
+                return bad
             if len(tried) == _GUESSES_TRIED:
                 break
         self.fails_again = self.fails(self._builder.without(()))
         suspects = self._halve() if self.fails_again else []
         if not suspects or suspects in tried or not self._passes_without(suspects):
             return []
-        return [slot for slot in suspects if is_guilty(slot, suspects)]
+        return [slot for slot in suspects if is_failing(slot, suspects)]
 
     def _passes_without(self, suspects: Sequence[int]) -> bool:
         batch = self._builder.without(suspects)
         return batch is not None and not self.fails(batch)
 
-    def is_guilty(self, slot: int, suspects: Sequence[int], by_any_draw: bool = True) -> bool:
+    def is_failing(self, slot: int, suspects: Sequence[int], by_any_draw: bool = True) -> bool:
         """Put one suspect back into the batch that passes without them."""
         if not self.fails(self._builder.without([other for other in suspects if other != slot])):
             return False
@@ -102,7 +102,7 @@ class SampleSearch:
         return self._fails_around(slots, good, seed)
 
     def _halve(self) -> list[int]:
-        """The slots that fail among good samples. None, if those are more than half, as with wrecked weights."""
+        """The slots that fail among good samples. None, if those are more than half, as with broken weights."""
         size, depth = self._builder.size, self._builder.size.bit_length()
         waiting, good, suspects = [range(size // 2, size), range(size // 2)], list[int](), list[int]()
         while waiting:

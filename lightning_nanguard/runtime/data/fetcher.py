@@ -43,9 +43,10 @@ class Fetcher:
             self._kept[repr(key)] = fetched[0] if is_list_of_one else fetched
         return self._kept[repr(key)]
 
-    def forget(self, key: Any = ...) -> None:
-        """One sample, or all."""
-        self._kept = {name: sample for name, sample in self._kept.items() if key is not ... and name != repr(key)}
+    def forget(self, *keys: Any) -> None:
+        """Some samples, or all."""
+        for name in list(map(repr, keys) if keys else self._kept):
+            self._kept.pop(name, None)
 
     def collate(self, keys: Keys) -> Any:
         inner = self._dataset

@@ -189,8 +189,8 @@ def a_loss_that_stays_infinite(rank):
     assert_identical(actual[:-1], rank.train(Rooted(), [*made[:32], *made[36:]])[:-1])
 
 
-def a_finite_wreck_leaves_a_good_checkpoint(rank):
-    made, saver = rank.batches(57), ModelCheckpoint(f"wreck-{rank.strategy}", save_top_k=0, save_last=True)
+def a_finite_run_that_diverges_leaves_a_good_checkpoint(rank):
+    made, saver = rank.batches(57), ModelCheckpoint(f"diverged-{rank.strategy}", save_top_k=0, save_last=True)
     actual = rank.train(Syncing(adam), made, NanGuardCallback(), saver, Sabotage([50], 9.0))
     assert_identical(actual, rank.train(Syncing(adam), made, Sabotage([50], 9.0)))
     (path,) = Path(saver.dirpath).glob("good-step=32-*")
@@ -223,7 +223,7 @@ def gradients_that_the_module_cleans(rank):
 EVERYWHERE = [
     a_lost_run_is_rolled_back,
     a_loss_that_stays_infinite,
-    a_finite_wreck_leaves_a_good_checkpoint,
+    a_finite_run_that_diverges_leaves_a_good_checkpoint,
     gradients_that_the_module_cleans,
     a_signal_on_one_rank_during_a_joint_replay,
     an_empty_mean_on_one_rank_is_applied,

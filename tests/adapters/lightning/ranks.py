@@ -66,9 +66,9 @@ class FailingReplay(Syncing):
         return (self.gate(out, gate) - y).square().mean()
 
 
-def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
+def skip_and_diagnose(rank, kind=Syncing, failing=1, **options):
     faults = {0: "backward", 3: "forward", 6: "input"}
-    made, guard = rank.batches(9, faults, on=guilty), NanGuardCallback(snapshot_every_n_steps=2, save_reproductions=1)
+    made, guard = rank.batches(9, faults, on=failing), NanGuardCallback(snapshot_every_n_steps=2, save_reproductions=1)
     expected = rank.train(kind(adam, batch_norm=True), without(made, faults), **options)
     assert_identical(
         rank.train(kind(adam, batch_norm=True), without(made, faults), NanGuardCallback(), **options), expected
@@ -78,9 +78,9 @@ def skip_and_diagnose(rank, kind=Syncing, guilty=1, **options):
         (each.total_batch_idx, each.cause.rank, each.cause.op, each.cause.line, each.cause.rows)
         for each in guard.incidents
     ] == [
-        (0, guilty, "sqrt", line_of("backward culprit"), (BAD_ROW,)),
-        (3, guilty, "log", line_of("forward culprit"), (BAD_ROW,)),
-        (6, guilty, None, None, (BAD_ROW,)),
+        (0, failing, "sqrt", line_of("backward culprit"), (BAD_ROW,)),
+        (3, failing, "log", line_of("forward culprit"), (BAD_ROW,)),
+        (6, failing, None, None, (BAD_ROW,)),
     ], "\n".join(map(str, guard.incidents))
     assert guard.incidents[1].cause.module == "gate"
     rank.assert_all_agree((guard.stats, [str(incident) for incident in guard.incidents]))
@@ -95,7 +95,7 @@ def one_rank_goes_bad(rank):
 
 
 def a_collective_inside_the_step(rank):
-    skip_and_diagnose(rank, Gathering, guilty=0)
+    skip_and_diagnose(rank, Gathering, failing=0)
 
 
 @unguarded

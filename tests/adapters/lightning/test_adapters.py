@@ -161,19 +161,19 @@ def test_watch_skip_diagnose_and_roll_back(name):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-@pytest.mark.parametrize("guilty", [3, 4, 5])
+@pytest.mark.parametrize("failing", [3, 4, 5])
 @pytest.mark.parametrize("fault", ["forward", "backward"])
-def test_accumulation_skips_the_whole_step_and_names_the_micro_batch(fault, guilty, precision):
+def test_accumulation_skips_the_whole_step_and_names_the_micro_batch(fault, failing, precision):
     def run(made, *callbacks):
         options = {"plugins": [amp(1.0, backoff_factor=1 - 1e-9)]} if precision == "16-mixed" else {}
         model = Model(adam, decaying, batch_norm=True)
         return training_state(fit(model, made, *callbacks, accumulate_grad_batches=3, **options))
 
-    made, guard = make_batches(11, {guilty: fault}), NanGuardCallback()
+    made, guard = make_batches(11, {failing: fault}), NanGuardCallback()
     actual, expected = run(made, guard), run(without(made, [3, 4, 5]))
     assert_identical(actual | {"scaler": 0}, expected | {"scaler": 0})
     (incident,) = guard.incidents
-    assert (incident.total_batch_idx, incident.global_step, incident.cause.phase) == (guilty, 1, fault)
+    assert (incident.total_batch_idx, incident.global_step, incident.cause.phase) == (failing, 1, fault)
     assert (guard.stats.steps, guard.stats.faults) == (4, 1)
 
 

@@ -36,7 +36,7 @@ def test_a_halt_does_not_offer_the_checkpoint_whose_weights_were_the_cause():
 
 
 @pytest.mark.parametrize(("value", "diagnose"), [(-1.0, True), (-1e30, False)])
-def test_a_halt_does_not_offer_a_checkpoint_that_holds_the_wrecked_weights(value, diagnose):
+def test_a_halt_does_not_offer_a_checkpoint_that_holds_the_broken_weights(value, diagnose):
     class Rooted(Model):
         def loss(self, batch):
             return super().loss(batch) + (self.net[-1].weight + 0.9).sqrt().mean()
@@ -112,8 +112,8 @@ def test_a_subclass_whose_state_needs_its_own_hooks():
     assert Path(saver.best_model_path).exists()
 
 
-@pytest.mark.parametrize(("wrecks", "saved_at"), [([6], 5), ([], 9)], ids=["wrecked weights", "bad batches"])
-def test_an_exception_before_the_rollback_saves_no_wrecked_weights(wrecks, saved_at):
+@pytest.mark.parametrize(("breaks", "saved_at"), [([6], 5), ([], 9)], ids=["broken weights", "bad batches"])
+def test_an_exception_before_the_rollback_saves_no_broken_weights(breaks, saved_at):
     def interrupt(trainer):
         raise KeyError
 
@@ -122,7 +122,7 @@ def test_an_exception_before_the_rollback_saves_no_wrecked_weights(wrecks, saved
     saver = ModelCheckpoint("saved", save_last=True, every_n_train_steps=5, save_on_exception=True)
     made = make_batches(12, {7: "forward", 8: "forward"})
     with pytest.raises(KeyError):
-        guarded(Model(), made, Sabotage(wrecks, 1e30), at_batch(9, interrupt, "on_train_batch_start"), saver)
+        guarded(Model(), made, Sabotage(breaks, 1e30), at_batch(9, interrupt, "on_train_batch_start"), saver)
     assert max(torch.load(path, weights_only=True)["global_step"] for path in Path("saved").glob("*.ckpt")) == saved_at
 
 

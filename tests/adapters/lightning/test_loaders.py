@@ -57,7 +57,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("on_bad_samples", ["skip_step", "replace"])
-def test_the_guilty_are_named_and_the_rest_come_in_their_order(kind, on_bad_samples):
+def test_the_bad_samples_are_named_and_the_rest_come_in_their_order(kind, on_bad_samples):
     options = {"max_epochs": 3, "limit_train_batches": 7}
     make_trainer(**options).fit(plain := Reader(), LOADERS[kind](None))
     guard = train(LOADERS[kind](BAD), model=(model := Reader()), guard={"on_bad_samples": on_bad_samples}, **options)

@@ -21,15 +21,15 @@ from tests.samples import REPLAYS, Reader, Table, listed, named, report, shuffle
 @pytest.mark.parametrize("kind", ["input", "forward", "backward"])
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_every_repeat_is_named_and_later_epochs_need_no_replay(kind, accumulate):
-    guilty, replays = list(range(3, 200, 17)), []
+    failing, replays = list(range(3, 200, 17)), []
     count = LambdaCallback(on_train_epoch_end=lambda *args: replays.append(len(REPLAYS)))
-    loader = shuffled(Table(200, dict.fromkeys(guilty, kind)))
+    loader = shuffled(Table(200, dict.fromkeys(failing, kind)))
     keywords = {"max_fault_rate": 1, "patience": 99, "on_bad_samples": "skip_step"}
     guard = train(loader, count, guard=keywords, max_epochs=2, accumulate_grad_batches=accumulate)
-    assert named(guard) == guilty
-    assert [line["count"] for line in listed()] == [2] * len(guilty)
+    assert named(guard) == failing
+    assert [line["count"] for line in listed()] == [2] * len(failing)
     if accumulate == 1:
-        assert replays[1] - replays[0] < len(guilty)  # The cause is confirmed now and then.
+        assert replays[1] - replays[0] < len(failing)  # The cause is confirmed now and then.
 
 
 def test_the_report_and_the_files(caplog):
@@ -62,8 +62,8 @@ def test_a_collate_function_that_sorts(kind):
     def by_value(samples):
         return default_collate(sorted(samples, key=lambda sample: sample["y"].item()))
 
-    guilty = [3, 14, 30, 47, 61, 75]
-    assert named(train(shuffled(Table(96, dict.fromkeys(guilty, kind)), collate_fn=by_value))) == guilty
+    failing = [3, 14, 30, 47, 61, 75]
+    assert named(train(shuffled(Table(96, dict.fromkeys(failing, kind)), collate_fn=by_value))) == failing
 
 
 class Graphs:
@@ -104,9 +104,9 @@ def test_masked_labels_are_innocent():
         def loss(self, batch):
             return super().loss(batch | {"y": batch["y"].nan_to_num()})
 
-    table = Table(128, dict.fromkeys(guilty := list(range(0, 128, 9)), "input"))
+    table = Table(128, dict.fromkeys(failing := list(range(0, 128, 9)), "input"))
     table.y[::2] = math.nan
-    assert named(train(DataLoader(table, 8), model=Masks(), guard={"patience": 99})) == guilty
+    assert named(train(DataLoader(table, 8), model=Masks(), guard={"patience": 99})) == failing
 
 
 class Unlucky(Table):
@@ -137,7 +137,7 @@ def test_dropout_gets_no_sample_named():
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])
-def test_wrecked_weights_and_a_bad_step_get_no_sample_named(batch_size):
+def test_broken_weights_and_a_bad_step_get_no_sample_named(batch_size):
     class BadStep(Reader):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) / (batch_idx != 2)

@@ -1,4 +1,4 @@
-"""Finite gradients that would wreck the run."""
+"""Finite gradients that would ruin the run."""
 
 import pytest
 import torch
@@ -63,7 +63,7 @@ def test_manual_optimization(clips):
     assert (named(guard), guard.stats.skipped_steps) == (([], 0) if clips else ([77], 1))
 
 
-def test_wrecked_weights_are_no_outlier():
+def test_broken_weights_are_no_outlier():
     guard = train(shuffled(Table(400)), Sabotage([20], 1e4), guard=SPIKES)
     assert ([incident.cause.phase for incident in guard.incidents], guard.stats.rollbacks) == (["divergence"] * 2, 1)
 

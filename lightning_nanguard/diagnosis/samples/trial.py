@@ -1,4 +1,4 @@
-"""Looks for the guilty samples of one micro-batch, on one rank, by the cheapest means that measures their guilt."""
+"""Looks for the bad samples of one micro-batch, on one rank, with as few replays as show that they fail."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,18 +30,18 @@ class EarlierResults:
     def __init__(self) -> None:
         self._verdicts: Counter[tuple[Fields, bool]] = Counter()
         self.lone_culprits: set[int] = set()
-        """The checksums of batches that were one guilty sample. A copy of it needs no trial of its own."""
+        """The checksums of batches that were one bad sample. A copy of it needs no trial of its own."""
 
-    def add(self, fields: Fields, is_guilty: bool) -> None:
-        self._verdicts[fields, is_guilty] += 1
+    def add(self, fields: Fields, is_failing: bool) -> None:
+        self._verdicts[fields, is_failing] += 1
 
-    def always(self, fields: Fields, is_guilty: bool) -> bool:
-        return self._verdicts[fields, is_guilty] >= _TRIALS_UNTIL_TRUSTED and not self._verdicts[fields, not is_guilty]
+    def always(self, fields: Fields, fails: bool) -> bool:
+        return self._verdicts[fields, fails] >= _TRIALS_UNTIL_TRUSTED and not self._verdicts[fields, not fails]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """The fault that a sample may be guilty of."""
+    """The fault that a sample may have caused."""
 
     replayer: Replayer
     deadline: Deadline
@@ -55,11 +55,11 @@ class Fault:
     is_in_doubt: bool = False
     """Whether that is presumed, or was traced on another rank."""
     only_nonfinite: bool = False
-    """The weights are in doubt, so a finite sample that fails may well be innocent."""
+    """The weights are in doubt, so a finite sample that fails may well be sound."""
     may_replay: bool = True
 
 
-class GuiltTest:
+class SampleTrial:
     """`known` are the slots that have caused this very fault before."""
 
     def __init__(
@@ -84,11 +84,11 @@ class GuiltTest:
         """Whether a suspect has been in a healthy step, so that it takes these weights to make it fail."""
 
     def run(self) -> list[int]:
-        """The guilty slots."""
+        """The failing slots."""
         fault = self._fault
         if fault.fields:
             self._find_holders()
-        trusted = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, is_guilty=True)]
+        trusted = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, fails=True)]
         certain = sorted({*self._known, *trusted})
         if (certain and len(trusted) == len(self._holders)) or not fault.may_replay:
             return certain
@@ -104,10 +104,10 @@ class GuiltTest:
         try:
             has_no_peer = len(traced) == self._builder.size and self._builder.without(traced) is None
             if fault.replayer.may_replay and not fault.replayer.runner.sharded and not has_no_peer:
-                guilty = self._search.run(self._guesses(), self._has_this_cause)
+                failing = self._search.run(self._guesses(), self._has_this_cause)
                 self.was_chance = not self._search.fails_again
-                self._earlier.lone_culprits.update([contents] if guilty and contents is not None else [])
-                return guilty
+                self._earlier.lone_culprits.update([contents] if failing and contents is not None else [])
+                return failing
         except NeedsCollective:
             pass
         except Exception:
@@ -136,7 +136,7 @@ class GuiltTest:
             self._holders = {slot: fields for slot, fields in found.items() if fields}
             if 0 < len(rows) <= len(self._holders) + len(self._known) or not self._fault.may_replay:
                 break
-        harmless = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, is_guilty=False)]
+        harmless = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, fails=False)]
         self._holders = {slot: fields for slot, fields in self._holders.items() if slot not in harmless}
 
     def _fields_of(self, slot: int) -> Fields:
@@ -183,15 +183,15 @@ class GuiltTest:
             if traced.phase != "input" if fault.is_input else fold_key(traced)[1:] != fold_key(cause)[1:]:
                 self.others.append(slot)
                 return False
-        return self._is_guilty(slot, suspects)
+        return self._is_failing(slot, suspects)
 
-    def _is_guilty(self, slot: int, suspects: Sequence[int]) -> bool:
+    def _is_failing(self, slot: int, suspects: Sequence[int]) -> bool:
         if slot in self._known:
             return True
         if (fields := self._holders.get(slot)) is not None:
-            if not self._earlier.always(fields, is_guilty=True):
-                self._earlier.add(fields, is_guilty := self._search.is_guilty(slot, suspects, by_any_draw=False))
-                return is_guilty
+            if not self._earlier.always(fields, fails=True):
+                self._earlier.add(fields, is_failing := self._search.is_failing(slot, suspects, by_any_draw=False))
+                return is_failing
             return True
         if self._fault.only_nonfinite or (self._fault.is_input and not self._is_nonfinite_alone(slot)):
             return False
@@ -201,7 +201,7 @@ class GuiltTest:
             return False
         if is_op and isinstance(self._builder, SampleBatchBuilder) and self._builder.has_twin(slot, outside=suspects):
             return False  # The batch passes with this very sample in it.
-        return self._search.is_guilty(slot, suspects) and not (is_op and self._search.only_pads_others(slot))
+        return self._search.is_failing(slot, suspects) and not (is_op and self._search.only_pads_others(slot))
 
     def _is_nonfinite_alone(self, slot: int) -> bool:
         """If a batch is padded with NaN, that is not the fault of its longest sample."""
