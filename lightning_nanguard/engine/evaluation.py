@@ -4,6 +4,7 @@ import math
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from lightning_nanguard.runtime import batches, containers, results, tensors
 from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MicroBatch, Recorder
+from lightning_nanguard.runtime.patching import nothing
 from lightning_nanguard.runtime.runner import StepRunner
 from lightning_nanguard.runtime.step_state import StepState
 
@@ -129,7 +131,9 @@ class EvaluationGuard:
             if bad := [name for name in found if name not in self._spoiled_metrics]:
                 cause = self._diagnoser.explain(bad, self._recorder.nonfinite_fields([kept]), kept)
                 diagnosis, outcome = self._judge(cause, loader, may_leave_out=any(map(results.is_averaged, bad)))
-                if not outcome.left_out:  # They stay NaN from here on.
+                if outcome.left_out:
+                    self.undo()
+                else:  # They stay NaN from here on.
                     self._spoiled_metrics.update(filter(results.is_state, bad))
                 self._queue(diagnosis, outcome)
             self._was_finite = not found
@@ -148,7 +152,8 @@ class EvaluationGuard:
             cause, tie = explained
             may_leave_out = tie is not None and self._catches_errors and may_rerun and not kept.iterated
             diagnosis, outcome = self._judge(cause, loader, may_leave_out)
-            if tie and outcome.left_out:
+            if tie and outcome.left_out and self._before_step:
+                self._before_step.restore_metrics()  # The step is run again to its end.
                 self._queue(diagnosis, outcome)
                 return kept, tie
             with self._loop.ranks.alone():
@@ -170,14 +175,14 @@ class EvaluationGuard:
             else:
                 outcome = _BY_THE_MODEL
         self._diagnoser.end_with_the_real_step(kept)
-        if outcome.left_out:
-            self.undo()
         return diagnosis, outcome
 
-    def undo(self) -> None:
+    def undo(self, restore_more: Callable[[], None] = nothing) -> None:
         """Take the present batch out of the logged means and the metrics."""
         assert self._before_step is not None
-        self._before_step.restore_metrics()
+        with self._before_step.keeping_list_lengths() if self._loop.ranks.size > 1 else nullcontext():
+            restore_more()
+            self._before_step.restore_metrics()
 
     def _queue(self, diagnosis: Diagnosis, outcome: Outcome) -> None:
         if not self._is_quiet:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -126,9 +127,9 @@ class StepState:
         self.slots = [*state.buffer_slots(model), *state.parameter_slots(model, self.written.names)]
         self.buffers = Entries([(table, key) for _, table, key in self.slots])
         unregistered = state.unregistered_modules(model).values()
-        metrics = [module for module in (*model.modules(), *unregistered) if isinstance(module, Metric)]
+        self._metric_modules = [each for each in (*model.modules(), *unregistered) if isinstance(each, Metric)]
         self._metrics = [
-            Entries([(vars(metric), key) for key in internals.metric_fields(metric)]) for metric in metrics
+            Entries([(vars(each), key) for key in internals.metric_fields(each)]) for each in self._metric_modules
         ]
         if slots := [(table, key) for table in map(internals.buffer_table, unregistered) for key in table]:
             self._metrics.append(Entries(slots))  # Like a metric's state, these are put back but not judged.
@@ -204,6 +205,16 @@ class StepState:
                 if not only_nonfinite or metric.turned_nonfinite():
                     metric.restore()
             self._logged.restore(only_nonfinite)
+
+    @contextmanager
+    def keeping_list_lengths(self) -> Iterator[None]:
+        """A metric's list that has to be as long as the other ranks' gets empty items for those that it loses here."""
+        lists = [(each, name) for each in self._metric_modules for name in internals.lists_gathered_by_item(each)]
+        full = [getattr(*each).copy() for each in lists]
+        yield
+        with self._console.attempt("keep a metric in step with the other ranks"):
+            for items, before in zip(starmap(getattr, lists), full, strict=True):
+                items += [item[:0] for item in before[len(items) :]]
 
     @contextmanager
     def as_before(self) -> Iterator[None]:

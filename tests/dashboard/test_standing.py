@@ -61,7 +61,7 @@ def test_the_overview_lists_the_worst_first_with_their_causes(url, logdir, open_
     assert levels == sorted(levels, key=["bad", "fair", "good", "unknown"].index)
     expect(tab.locator("img")).to_have_count(0)
 
-    tab.locator("#search").fill("KILL")
+    tab.locator("#search").fill("KILL gate")  # The run that never stepped may have been killed too.
     expect(column(tab, "Cause")).to_have_text(re.compile("^log in module gate.* first trouble at step 300$"))
     rows.locator("a").press("Enter")
     shows(tab, "killed 0-308")

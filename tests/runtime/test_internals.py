@@ -126,6 +126,15 @@ def test_every_name_is_pinned_here():
     assert [name for name in defined if f"internals.{name}" not in source] == []
 
 
+def test_lists_gathered_by_item():
+    assert set(internals.lists_gathered_by_item(torchmetrics.retrieval.RetrievalMAP())) == {
+        "indexes",
+        "preds",
+        "target",
+    }
+    assert internals.lists_gathered_by_item(torchmetrics.CatMetric()) == []
+
+
 def test_states_that_start_infinite():
     assert internals.states_that_start_infinite(torchmetrics.MaxMetric()) == {"max_value"}
     assert not internals.states_that_start_infinite(torchmetrics.MeanSquaredError())

@@ -98,8 +98,7 @@ class GuardedEvaluation:
         contents = ModuleContents(self._trainer.lightning_module)
         with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
             output = original(containers.map_tensors(kept.batch, tensors.fresh_copy), *kept.arguments)
-        contents.restore()
-        self._guard.undo()
+        self._guard.undo(contents.restore)
         return containers.map_tensors(output, unknown)
 
     @around_compiled_code

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, default_collate
+from torchmetrics.retrieval import RetrievalMAP
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError
 from tests.helpers import adam, assert_identical, make_trainer
@@ -23,7 +24,15 @@ class Sharded(Reader):
 
 
 class Validated(Sharded):
+    def setup(self, stage):
+        self.retrieval = RetrievalMAP()  # The ranks gather its lists item by item.
+
+    def on_validation_epoch_end(self):
+        with self.retrieval.sync_context():
+            self.rows_seen = sorted(map(len, self.retrieval.preds))
+
     def validation_step(self, batch, batch_idx):
+        self.retrieval(torch.ones(8), torch.ones(8, dtype=torch.bool), torch.arange(8))
         self.log("val_loss", self.loss(batch), sync_dist=True, batch_size=len(batch["x"]))
 
 
@@ -78,6 +87,7 @@ def samples_are_left_out_of_validation(rank):
         trainer.fit(model := kind(batch_norm=True), DataLoader(Table(16), 8), DataLoader(data, 8))
         rank.assert_all_agree((score := trainer.callback_metrics["val_loss"].item(), guard.stats))
         assert (math.isfinite(score), guard.stats.left_out_samples) == (True, 16)
+        assert model.rows_seen == [0, 0, 8, 8]
     if rank.strategy == "ddp":
         others = default_collate([data[index] for index in (*range(1, 16, 2), *range(16, 32, 2))])
         assert (named(guard), score) == ([0, 19], pytest.approx(model.eval().loss(others).item()))
