@@ -55,8 +55,7 @@ def write_run(steps, modules):
         if faulty := rng.random() < 0.01:
             reading = reading._replace(gradients=dict.fromkeys(names[: rng.integers(len(names))], 1.0))
             verdict, weighed = Verdict.FAULT, 0
-        history.count(verdict, skipped=faulty)
-        history.health.note_step(step, verdict)
+        history.count(step, verdict, skipped=faulty)
         if faulty or step % 50 == 49:
             scalars.write(step, reading, verdict, lr_factor=1)
         timeline.add(step, reading, verdict)

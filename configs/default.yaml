@@ -33,7 +33,7 @@ hold_scheduler_on_overflow: false
 catch_errors: true
 
 # replace puts good samples in place of the bad ones, and takes the step after all. auto does so from the fifth
-# such step in 100 on. skip_step never does, and leaves validation as it is.
+# such step in 100 on. skip_step never does, and leaves validation's means alone.
 on_bad_samples: auto
 
 # Replay a faulty step to find its cause, for at most this many seconds.

@@ -332,7 +332,7 @@ def test_a_target_network_belongs_to_the_task(target_is):
     assert guarded(Bootstraps(target_is), make_batches(200), guard=SPIKES).incidents == []
 
 
-def test_rivals_are_not_judged_by_their_losses():
+def test_a_run_with_several_optimizers_is_not_judged_by_its_losses():
     guard = guarded(Manual(), make_batches(150, dict.fromkeys(range(130, 145), "forward")), Sabotage([30], 0.7))
     assert guard.stats.rollbacks == 0
 

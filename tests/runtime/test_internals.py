@@ -127,11 +127,8 @@ def test_every_name_is_pinned_here():
 
 
 def test_lists_gathered_by_item():
-    assert set(internals.lists_gathered_by_item(torchmetrics.retrieval.RetrievalMAP())) == {
-        "indexes",
-        "preds",
-        "target",
-    }
+    retrieval = torchmetrics.retrieval.RetrievalMAP()
+    assert set(internals.lists_gathered_by_item(retrieval)) == {"indexes", "preds", "target"}
     assert internals.lists_gathered_by_item(torchmetrics.CatMetric()) == []
 
 
