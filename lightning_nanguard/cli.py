@@ -44,8 +44,11 @@ def _check(paths: Sequence[str]) -> int:
         print(*map(wording.printable, [f"{path}: {verdict} {wording.count(total, 'tensor')}.", *shown]), sep="\n  ")
         statuses[path] = int(bool(bad))
     if len(statuses) > 1:
-        newest = max((path for path in statuses if not statuses[path]), key=files.modified, default=None)
-        print(wording.printable(f"The newest finite checkpoint is {newest}" if newest else "No checkpoint is finite."))
+        whole = {path: checkpoint_files.whole_of(path) for path in statuses}
+        spoiled = {whole[path] for path in statuses if statuses[path]}
+        newest = max((path for path in statuses if whole[path] not in spoiled), key=files.modified, default=None)
+        line = f"The newest finite checkpoint is {whole[newest]}" if newest else "No checkpoint is finite."
+        print(wording.printable(line))
     return min(filter(None, statuses.values()), default=0)
 
 

@@ -89,6 +89,12 @@ def test_a_finite_run_that_diverges_leaves_one_good_checkpoint_that_can_be_resum
     assert_identical(training_state(resumed), training_state(fit(Model(partial(adam, lr=1e-3)), made[:step])))
 
 
+def test_faults_do_not_fold_into_the_notice_that_the_loss_has_risen():
+    guard = guarded(Model(adam), make_batches(160), Sabotage([50], 30.0), Sabotage([150], 1e30))
+    notice, faults = guard.incidents[:2]
+    assert (notice.action, notice.count, faults.action, faults.cause.phase) == ("warn", 1, "skip", "divergence")
+
+
 def test_a_trainer_without_checkpoints_gets_no_good_one():
     (incident,) = guarded(Model(adam), make_batches(70), Sabotage([50], 30.0)).incidents
     assert "the loss has risen from" in one_line(incident)

@@ -95,9 +95,9 @@ class TrainerGuard(Guard):
         with ExitStack() as self._resources:
             self._resources.callback(self._tracker.close)
             stand_in = partial(patch, self._resources, trainer)
-            stand_in(
-                self._track, *filter(partial(hasattr, trainer), ("get_train_dataloader", "get_resumed_dataloader"))
-            )
+            stand_in(self._track, "get_train_dataloader")
+            if hasattr(trainer, "get_resumed_dataloader"):  # It gives the rest of one epoch.
+                stand_in(lambda get, *args, **kwargs: self._begin_pass(get(*args, **kwargs)), "get_resumed_dataloader")
             stand_in(self._training_step, "training_step")
             stand_in(self._compute_loss, "compute_loss")
             stand_in(self._after_step, _AFTER_STEP)
@@ -157,11 +157,11 @@ class TrainerGuard(Guard):
 
     def _track(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         self._loader = original(*args, **kwargs)
-        self._begin_pass()
-        return self._loader
+        return self._begin_pass(self._loader)
 
-    def _begin_pass(self) -> None:
-        self._tracked = self._tracker.begin_pass(self._loader, ahead=self._trainer.args.gradient_accumulation_steps)
+    def _begin_pass(self, loader: Any) -> Any:
+        self._tracked = self._tracker.begin_pass(loader, ahead=self._trainer.args.gradient_accumulation_steps)
+        return loader
 
     # One step
 
@@ -213,7 +213,7 @@ class TrainerGuard(Guard):
                 engine.end_batch()
                 engine.updates.release_schedulers()
             else:
-                self._begin_pass()
+                self._begin_pass(self._loader)
             if control.should_save or control.should_evaluate or control.should_training_stop:
                 engine.check(at_end=control.should_training_stop)
         return original(*args, **kwargs)

@@ -77,13 +77,21 @@ class Cause:
         return finding_of(self).adding(("Fix", self.advice)).as_report()
 
 
+RISE_ADVICE = (
+    "If that is meant, as with a new task or pruning, ignore this. If not, train on from the best weights at a lower"
+    " learning rate (a full resume restores the old one), or set `rollback_on_spike=True` to have the guard do so."
+)
+"""For a finite run that looks lost. No fault folds into that notice."""
+
+
 def finding_of(cause: Cause) -> Finding:
     return cause._finding or Finding(cause.evidence or cause.phase)
 
 
 def fold_key(cause: Cause) -> tuple[object, ...]:
     """A non-finite field is one incident however it was made, since only a search for its samples shows that."""
-    return (cause.phase, cause._field, *(() if cause.phase == "input" else (cause.op, cause.file, cause.line)))
+    place = () if cause.phase == "input" else (cause.op, cause.file, cause.line)
+    return (cause.phase, cause._field, cause.advice == RISE_ADVICE, *place)
 
 
 def is_same(one: Cause, other: Cause) -> bool:
@@ -275,14 +283,14 @@ class TrainingHaltedError(RuntimeError):
         checkpoint_path: A checkpoint to resume from, if there is one whose weights are not known to fail.
     """
 
-    def __init__(self, incident: Incident, checkpoint_path: str | None, how_to_resume: str = "{path!r}") -> None:
+    def __init__(self, incident: Incident, checkpoint_path: str | None, how_to_resume: str = "") -> None:
         super().__init__(incident, checkpoint_path, how_to_resume)
         self.incident = incident
         self.checkpoint_path = checkpoint_path
 
     def __str__(self) -> str:
         if self.checkpoint_path is None:
-            way_on = "The guard offers no checkpoint to resume from. Fix the cause and start again."
+            way_on = f"The guard offers no checkpoint to resume from. {self.args[2]}"
         else:
             way_on = "Fix the cause, then go on with " + self.args[2].format(path=self.checkpoint_path)
             if self.incident.cause.phase == "divergence":

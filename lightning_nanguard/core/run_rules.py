@@ -56,7 +56,7 @@ class Case:
     @property
     def evidence(self) -> str:
         was_replayed = not math.isnan(self.answer.present_loss)
-        return "a replay of recent batches clears the weights" if was_replayed else "nothing points to the weights"
+        return "recent batches still pass with these weights" if was_replayed else "nothing points to the weights"
 
 
 def excess_faults(config: Config, state: RunState) -> str:

@@ -139,8 +139,8 @@ def _path_in(folder: str) -> str:
         )
     raise ValueError(
         f"{folder} holds no reproduction (its phase is {incident.cause.phase}). By default only the first fault keeps"
-        " one, if the run has a folder for checkpoints and the step needs no text from its batch; see"
-        " `save_reproductions`. None is kept for a fault that lies in the optimizer or in sharded weights."
+        " one, if the guard has a `dirpath` or a trainer that saves, and the step needs no text from its batch;"
+        " see `save_reproductions`. None is kept for a fault that lies in the optimizer or in sharded weights."
     )
 
 

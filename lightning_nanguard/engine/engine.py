@@ -169,6 +169,8 @@ class Engine(Stages):
         self.refresh()
         self.known_weights = None  # Lazy modules get their weights in the first step, so that one refreshes.
         self.handler.publish_rollbacks()
+        if cut := self.recovery.describe_cut(goes_on=True, advises=False):
+            self.loop.console.say(f"NanGuard: this run had been rolled back.{cut}")
         self.monitor.step_number = self.loop.step_number()
         if (scales := self.recovery.restart_collapsed_scale()) is not None:
             self.monitor.notices.restarted_scale(*scales)

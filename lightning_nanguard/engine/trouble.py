@@ -18,6 +18,9 @@ from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.recovery.actions import describe_skip
 from lightning_nanguard.runtime.rngs import Rngs
 
+_START_AGAIN = "Fix the cause and start again."
+_NO_FOLDER = "To keep the model's weights, catch this error and save them, or give the guard a `dirpath`."
+
 
 class TroubleHandler:
     """All ranks call each method together, but for `report_and_let_go`."""
@@ -83,6 +86,8 @@ class TroubleHandler:
                 health = self._history.health
                 health.halt_reason, health.halt_checkpoint = outcome.reason, self._halt_checkpoint(outcome)
                 way_on = self._loop.checkpoints.how_to_resume
+                if health.halt_checkpoint is None:
+                    way_on = _NO_FOLDER if outcome.worth_saving and not self._loop.checkpoints.folder else _START_AGAIN
                 raise TrainingHaltedError(incident, health.halt_checkpoint, way_on) from self._stages.step.error
             return diagnosis
 

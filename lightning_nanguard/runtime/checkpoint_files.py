@@ -14,7 +14,8 @@ from lightning_nanguard.core import files, wording
 from lightning_nanguard.runtime import tensors
 
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
-_REPRODUCTION = re.compile(r"/incident-\d+-")
+_NO_CHECKPOINT = re.compile(r"/incident-\d+-|/(rng_state\w*\.pth|(scheduler|scaler)\.pt|training_args\.bin)$")
+"""The guard's reproductions, and the files of Hugging Face's Trainer that hold no weights."""
 # Their scalars are best-so-far scores, which start at Inf, and logged values.
 _BOOKKEEPING = ("callbacks", "loops", "lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters")
 
@@ -46,9 +47,15 @@ def find(path: str) -> list[str]:
     """The file itself, or the checkpoints in and below a folder."""
     if not (found := files.below(path)):
         return [path]
-    if checkpoints := [file for file in found if file.endswith(_SUFFIXES) and not _REPRODUCTION.search(file)]:
+    if checkpoints := [file for file in found if file.endswith(_SUFFIXES) and not _NO_CHECKPOINT.search(file)]:
         return checkpoints
     raise ValueError(f"{path} holds no {', '.join(_SUFFIXES)} file. A sharded checkpoint has to be consolidated first.")
+
+
+def whole_of(path: str) -> str:
+    """The checkpoint that a file belongs to. One of Hugging Face's Trainer is a folder."""
+    folder = os.path.dirname(path)
+    return folder if files.exists(files.join(folder, "trainer_state.json")) else path
 
 
 def load(path: str) -> Any:
@@ -56,6 +63,8 @@ def load(path: str) -> Any:
         return _load(path)
     except FileNotFoundError:
         raise ValueError(f"{path} does not exist") from None
+    except IsADirectoryError:
+        raise ValueError(f"{path} is a folder. Load it yourself, as with `from_pretrained`, and pass no path") from None
     except ImportError as error:
         raise ValueError(f"{path} needs the package {error.name}") from None
     except Exception as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_nanguard import NanGuardCallback, TrainingHaltedError, guard_trainer, replay
+from lightning_nanguard import NanGuardCallback, TrainingHaltedError, cli, guard_trainer, replay, scan
 from lightning_nanguard.runtime import checkpoint_files
 from tests.helpers import assert_identical, is_finite, make_trainer, one_line, read_scalars
 
@@ -126,6 +126,24 @@ def test_no_checkpoint_holds_nan_and_a_resume_keeps_the_counts_and_the_cut():
     assert (guard.stats.steps, guard.stats.rollbacks) == (12, 2)
     assert trainer.state.log_history[-2]["learning_rate"] == pytest.approx(3e-4)
     assert train(new_trainer(rows())).stats.rollbacks == 0
+
+
+def test_samples_are_named_and_swapped_out_in_the_epochs_after_a_resume():
+    options = {"save_strategy": "steps", "save_steps": 10, "num_train_epochs": 4}
+    train(new_trainer(rows(), **options | {"max_steps": 10}))
+    guard = train(new_trainer(rows(nan=range(0, 96, 9)), **options), resume="out/checkpoint-10")
+    assert sorted(guard.incidents[0].samples) == list(range(0, 96, 9))
+    assert guard.stats.replaced_samples >= 22
+
+
+def test_the_check_takes_a_trainers_folder_as_one_checkpoint(capsys):
+    new_trainer(rows(), save_strategy="steps", save_steps=4).train()
+    assert cli.main(["check", "out"]) == 0
+    new_trainer(rows(), save_strategy="steps", save_steps=4, callbacks=[Ruin(12)]).train()
+    assert cli.main(["check", "out"]) == 1
+    assert capsys.readouterr().out.endswith("The newest finite checkpoint is out/checkpoint-8\n")
+    with pytest.raises(ValueError, match=r"is a folder.*from_pretrained"):
+        scan(bert(), [], loss_fn=print, ckpt_path="out/checkpoint-8")
 
 
 def test_a_halt_leaves_a_checkpoint_to_resume_and_a_step_to_replay():

@@ -83,6 +83,7 @@ class NanGuard(Guard):
         self._drawn: dict[object, tuple[Any, Part]] = {}
         """The latest batch of each loader that is being followed."""
         self._engine: Engine | None = None
+        self._versions: list[int] | None = None
         self._epoch, self._batch_idx = -1, -1
 
     # The run
@@ -118,7 +119,7 @@ class NanGuard(Guard):
         policy = self._policy_type(self._config, self._run)
         engine = self._engine = Engine(self._loop, self._history, policy, lambda each: self.on_incident(None, each))
         engine.errors.can_run_again = False
-        self._versions: list[int] | None = self._weight_versions()
+        self._versions = self._weight_versions()
         self._clipped: list[Tensor] = []
         if isinstance(self._optimizer, LBFGS):
             engine.updates.watch_optimizers()
@@ -188,6 +189,8 @@ class NanGuard(Guard):
         """
         if not torch.is_grad_enabled():
             return fn(*inputs)
+        if self._versions is not None:  # At the first step.
+            misuse.check_inputs(inputs)
         engine = self._running("loss")
         if engine.step.phase is Phase.OPEN and engine.step.losses:
             engine.end_batch()

@@ -42,6 +42,8 @@ def own_scaler(optimizer: Any) -> Any:
 
 def plain_loader(loader: Any) -> Any:
     """Accelerate's dispatcher is left as it is, since rank 0 fetches for all."""
+    if is_a(loader, "tqdm"):
+        return plain_loader(loader.iterable)
     if is_a(loader, "_FabricDataLoader"):
         return loader._dataloader
     return loader.base_dataloader if is_a(loader, "DataLoaderShard") else loader

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_nanguard.core import wording
+from lightning_nanguard.runtime import containers
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.optimizers import parameters_of
 
@@ -41,6 +42,15 @@ def check_arguments(model: nn.Module, optimizer: Optimizer, max_norm: float | No
         )
     if max_norm is not None and not max_norm > 0:
         raise ValueError(f"NanGuard: `max_norm` should be above 0 or None, got {max_norm!r}")
+
+
+def check_inputs(inputs: object) -> None:
+    """A replay would get the same outputs whatever the weights, and so would never roll back."""
+    if any(tensor.grad_fn is not None for tensor in containers.tensors_in(inputs)):
+        raise ValueError(
+            "An input of `guard.loss` has a `grad_fn`, so part of the forward pass is out of the guard's sight. Pass"
+            " the batch, and call the model within: `guard.loss(lambda x, y: criterion(model(x), y), x, y)`."
+        )
 
 
 def require_step(usage: str, model: nn.Module, loss_fn: object) -> None:

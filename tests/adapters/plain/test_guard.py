@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from tqdm.auto import tqdm
 
 from lightning_nanguard import NanGuard, TrainingHaltedError, replay, scan
 from tests.adapters.plain.loops import Net, Run
@@ -80,7 +81,7 @@ def test_the_step_alone_skips_and_says_what_a_diagnosis_needs():
 
 
 @pytest.mark.parametrize(("step_alone", "back_to"), [(False, 64), (True, 64)])
-def test_a_rollback_and_its_cut_outlast_a_resume_and_not_the_block(step_alone, back_to):
+def test_a_rollback_and_its_cut_outlast_a_resume_and_not_the_block(step_alone, back_to, caplog):
     with (run := Run()).guard() as guard:
         run.train(guard, make_batches(95), ruin_at=90, step_alone=step_alone)
         run.train(guard, make_batches(9), ruin_at=3, step_alone=step_alone)
@@ -95,6 +96,7 @@ def test_a_rollback_and_its_cut_outlast_a_resume_and_not_the_block(step_alone, b
         run.train(guard, make_batches(1))
         assert run.optimizer.param_groups[0]["lr"] == pytest.approx(0.01 * 0.98 / 10)
     assert (guard.stats.steps, guard.stats.rollbacks) == (105, 2)
+    assert "had been rolled back. The learning rate is cut to 0.1 of its own" in caplog.text
 
 
 @pytest.mark.parametrize("step_alone", [False, True])
@@ -121,6 +123,7 @@ def test_a_halt_writes_weights_only_where_it_is_told_to(dirpath):
     with pytest.raises(TrainingHaltedError) as halt:
         (run := Run()).guarded(made, action="halt", dirpath=dirpath)
     assert_identical(run.state(), Run().unguarded(made[:40]))
+    assert ("`dirpath`" in str(halt.value)) == (dirpath is None)
     assert not any(word in str(halt.value) for word in ("ckpt_path", "Trainer", "training_step"))
     assert {path.parts[0] for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt")} == {dirpath} - {None}
     if dirpath:
@@ -239,6 +242,16 @@ def test_a_forgotten_scaler_or_block_is_refused_before_any_update():
     with pytest.raises(RuntimeError, match="scaler=scaler"):
         run.guarded(make_batches(1), scaler=None)
     assert_identical(list(run.net.parameters()), list(Net().parameters()))
+
+
+def test_a_forward_pass_outside_the_function_is_refused():
+    x, y, gate = make_batches(1)[0]
+    with pytest.raises(ValueError, match=r"criterion\(model\(x\), y\)"), (run := Run()).guard() as guard:
+        guard.loss(nn.MSELoss(), run.model(x, gate), y)
+
+
+def test_samples_are_named_through_a_progress_bar():
+    assert Run().guarded(tqdm(DataLoader(table({3: "input"}), 8))).incidents[0].samples == (20,)
 
 
 def test_a_scan_names_each_cause_and_leaves_the_model():
