@@ -40,6 +40,5 @@ def test_a_learning_rate_that_is_too_high():
         train(sales(), learning_rate=1e4)
     model, _, validation = train(sales(), guard := NanGuardCallback(), learning_rate=1e4)
     show(guard)
-    assert guard.incidents[0].action == "rollback"
-    assert guard.incidents[0].cause.phase == "divergence"
+    assert (guard.incidents[-1].action, guard.incidents[-1].cause.phase) == ("rollback", "divergence")
     assert model.predict(validation, trainer_kwargs=dict(QUIET)).isfinite().all()
