@@ -11,6 +11,7 @@ A patch is on one object, and lasts no longer than the run. Besides those in `PA
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -54,6 +55,8 @@ def nothing(*args: Any, **kwargs: Any) -> None:
 
 def around_compiled_code(wrapper: Wrapper) -> Wrapper:
     """Dynamo leaves `wrapper` itself alone, and still compiles what it calls."""
+    if isinstance(wrapper, MethodType):  # torch 2.6 sets an attribute on what it is given.
+        return MethodType(around_compiled_code(wrapper.__func__), wrapper.__self__)
     return torch.compiler.disable(wrapper, recursive=False)  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from lightning_nanguard import KeepInFloat32, NanGuardCallback, TrainingHaltedEr
 from tests.helpers import ROOT, assert_identical, is_finite, make_trainer, ours
 
 NAMES = sorted(path.stem for path in (ROOT / "tests/zoo").glob("[a-z]*.py"))
-BY_CHANCE = ["fp16_clamp_rounds_to_one", "frozen_text_branch", "normalized_weight_rows"]
+BY_CHANCE = ["cox_no_events", "fp16_clamp_rounds_to_one", "frozen_text_branch", "normalized_weight_rows"]
 HEALTHY = [name for name in NAMES if name.startswith("healthy")]
 
 
