@@ -20,6 +20,7 @@ from lightning_nanguard.adapters.plain.loop import Tracker, open_board, ranks_of
 from lightning_nanguard.adapters.plain.runner import WORDS, FunctionRunner
 from lightning_nanguard.core import config, files
 from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.records import Incident
 from lightning_nanguard.core.samples import SampleId
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, is_replaying
@@ -137,9 +138,15 @@ class TrainerGuard(Guard):
             words=_WORDS,
         )
         policy = self._policy_type(self._config, self._run)
-        engine = self._engine = Engine(loop, self._history, policy, lambda each: self.on_incident(trainer, each))
+        engine = self._engine = Engine(loop, self._history, policy, self._notify)
         engine.errors.can_run_again, self._state = False, trainer.state
         return engine
+
+    def _notify(self, incident: Incident) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if incident.action == "rollback" and is_a(callback, "EarlyStoppingCallback"):
+                callback.early_stopping_patience_counter = 0
+        self.on_incident(self._trainer, incident)
 
     def _loggers(self, console: Console, folder: str) -> list[Logger]:
         """Those of `report_to`. The tab shares TensorBoard's writer, since of two in one folder only one shows live."""

@@ -55,8 +55,9 @@ class Case:
 
     @property
     def evidence(self) -> str:
-        was_replayed = not math.isnan(self.answer.present_loss)
-        return "recent batches still pass with these weights" if was_replayed else "nothing points to the weights"
+        if math.isfinite(loss := self.answer.present_loss):
+            return "recent batches still pass with these weights"
+        return "recent batches fail with every snapshot too" if loss == math.inf else "nothing points to the weights"
 
 
 def excess_faults(config: Config, state: RunState) -> str:

@@ -28,8 +28,10 @@ class Question:
             self.last = Answer(False, present_loss=present)
         else:
             self.last = points.ask(levels, partial(self._replay, whole=present == math.inf), present)
-        if self.last.is_lost is None:
-            self.last = replace(self.last, has_grown=bool(self._meter.weight_norms.sudden_growth()))
+        # A replay at which the snapshots fail too says little: a target network may have followed the weights.
+        cannot_tell = self.last.is_lost is None or (present == math.inf and not self.last.is_lost)
+        if cannot_tell and self._meter.weight_norms.sudden_growth():
+            self.last = replace(self.last, is_lost=None, has_grown=True)
         return self.last
 
     def suspect(self) -> Answer:

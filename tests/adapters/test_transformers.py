@@ -47,7 +47,7 @@ def new_trainer(data, model=bert, kind=hf.Trainer, scaled=False, callbacks=None,
     usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
     usual |= {"learning_rate": 3e-3, "use_cpu": True, "disable_tqdm": True, "report_to": [], "save_strategy": "no"}
     arguments = hf.TrainingArguments("out", **usual | {"label_names": ["labels"]} | arguments)
-    trainer = kind(model(), arguments, train_dataset=data, callbacks=callbacks, compute_loss_func=loss)
+    trainer = kind(model(), arguments, None, data, rows(8), callbacks=callbacks, compute_loss_func=loss)
     if scaled:  # Accelerate has no fp16 on a CPU, but steps any scaler that it has.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=256)
         trainer.accelerator.unscale_gradients = lambda: unscale(trainer)
@@ -134,6 +134,13 @@ def test_samples_are_named_and_swapped_out_in_the_epochs_after_a_resume():
     guard = train(new_trainer(rows(nan=range(0, 96, 9)), **options), resume="out/checkpoint-10")
     assert sorted(guard.incidents[0].samples) == list(range(0, 96, 9))
     assert guard.stats.replaced_samples >= 22
+
+
+def test_a_rollback_gives_early_stopping_its_patience_back():
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    stopper = hf.EarlyStoppingCallback(3, early_stopping_threshold=1e9)
+    trainer = new_trainer(rows(), callbacks=[stopper, Ruin(7)], load_best_model_at_end=True, **options)
+    assert (train(trainer).stats.rollbacks, trainer.state.global_step) == (1, 12)
 
 
 def test_the_check_takes_a_trainers_folder_as_one_checkpoint(capsys):

@@ -1,7 +1,7 @@
 """The guard for a loop that the user has written."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_nanguard.adapters.guard import Guard
 from lightning_nanguard.adapters.plain import internals, misuse
+from lightning_nanguard.adapters.plain.following import Followed, Following
 from lightning_nanguard.adapters.plain.loop import TorchCheckpoints, Tracker, open_board, ranks_of
 from lightning_nanguard.adapters.plain.runner import SPREAD, WORDS, FunctionRunner, checked
 from lightning_nanguard.core.console import Console
@@ -21,7 +22,6 @@ from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.engine.engine import Engine
 from lightning_nanguard.engine.probes import Clipping
 from lightning_nanguard.engine.step import Phase, Step
-from lightning_nanguard.runtime.data.loaders import Part, Source
 from lightning_nanguard.runtime.internals import awaits_update, is_a, is_unscaled, unscales_itself, version
 from lightning_nanguard.runtime.loggers import Loggers
 from lightning_nanguard.runtime.loop import Loop
@@ -37,7 +37,7 @@ class NanGuard(Guard):
 
     Args:
         model: It may be compiled, or wrapped by DDP, ``fully_shard``, Fabric or Accelerate. For several modules, pass
-            an ``nn.ModuleList``.
+            an ``nn.ModuleList``. Include any EMA copy or target network, so that a rollback takes it along.
         optimizer: It may be Fabric's or Accelerate's, which bring their own scaler.
         scaler: The ``GradScaler``, if the loss is scaled.
         scheduler: One that follows every update, and that :meth:`step` then steps. A ``ReduceLROnPlateau`` is still
@@ -80,11 +80,9 @@ class NanGuard(Guard):
         self._accumulation = getattr(optimizer, "gradient_state", None)
         """Accelerate's, which says whether this batch ends a step."""
         self._tracker = Tracker(self._config, self._samples_to_avoid, sample_id)
-        self._drawn: dict[object, tuple[Any, Part]] = {}
-        """The latest batch of each loader that is being followed."""
+        self._following = Following(lambda *args: self._tracker.begin_pass(*args) if self._engine else None)
         self._engine: Engine | None = None
         self._versions: list[int] | None = None
-        self._epoch, self._batch_idx = -1, -1
 
     # The run
 
@@ -161,24 +159,14 @@ class NanGuard(Guard):
                 engine.finish(error)
 
     def _position(self) -> Position:
-        return Position(
-            self._batch, self._batch if self._epoch < 0 else self._batch_idx, max(self._epoch, 0), self._step
-        )
+        batch_idx = self._following.batch_idx
+        return Position(self._batch, self._batch if batch_idx is None else batch_idx, self._following.epoch, self._step)
 
     # One step
 
-    def follow(self, loader: Iterable[T]) -> Iterator[T]:
-        """Yield the batches of ``loader``, so that a report can name the samples in them."""
-        key, number = object(), len(self._drawn) or None
-        tracked = None if self._engine is None else self._tracker.begin_pass(loader, number)
-        self._epoch += number is None
-        try:
-            for self._batch_idx, batch in enumerate(loader):
-                if tracked is not None and (drawn := tracked.claim_oldest()) is not None:
-                    self._drawn[key] = drawn[0], drawn[1]._replace(number=number) if number else drawn[1]
-                yield batch
-        finally:
-            self._drawn.pop(key, None)
+    def follow(self, loader: Iterable[T]) -> Followed[T]:
+        """Give the batches of ``loader``, as often as it does, so that a report can name the samples in them."""
+        return self._following.follow(loader)
 
     def loss(self, fn: Callable[..., T], *inputs: Any) -> T:
         """Return ``fn(*inputs)``, and keep both for a replay. Several calls before a step are its micro-batches.
@@ -198,10 +186,7 @@ class NanGuard(Guard):
         if not engine.step.in_batch:
             engine.begin_batch()
         self._runner.note_autocast()
-        source = None
-        if self._drawn:
-            given, parts = zip(*self._drawn.values(), strict=True)
-            source = Source(parts, None, given=given)
+        source = self._following.claim()
         # A `partial` keeps what `fn` holds out of a saved reproduction.
         engine.record((inputs[0], partial(fn)) if len(inputs) == 1 else (inputs, partial(fn), SPREAD), source)
         output: T = engine.errors.run(fn, *inputs)
@@ -242,6 +227,7 @@ class NanGuard(Guard):
 
     def _end_step(self, engine: Engine) -> Step:
         self._optimizer.zero_grad()
+        self._following.has_stepped = True
         step = engine.end_batch()
         self._step, self._batch = self._step + 1, self._batch + 1
         return step
@@ -275,6 +261,8 @@ class NanGuard(Guard):
 
     def check(self) -> None:
         """Make sure that the weights are sound, before you save or evaluate them. It waits for the device.
+
+        Every rank has to call it, also where only rank 0 saves.
 
         Raises:
             TrainingHaltedError: If they are not, and a rollback cannot mend that.

@@ -1,6 +1,8 @@
 """`NanGuard` in a plain loop, against the same loop without it."""
 
+import copy
 import functools
+import itertools
 import math
 import subprocess
 import sys
@@ -252,6 +254,54 @@ def test_a_forward_pass_outside_the_function_is_refused():
 
 def test_samples_are_named_through_a_progress_bar():
     assert Run().guarded(tqdm(DataLoader(table({3: "input"}), 8))).incidents[0].samples == (20,)
+
+
+def test_following_changes_no_order_and_no_random_draw():
+    def draws(follow):
+        torch.manual_seed(0)
+        one, other = (follow(DataLoader(range(9), 3, shuffle=True)) for _ in range(2))
+        twice = [list(zip(one, other, strict=True)) for _ in range(2)]
+        return twice, len(one), (batches := iter(one), torch.rand(()))[1], next(batches)
+
+    with Run().guard() as guard:
+        assert_identical(draws(guard.follow), draws(lambda loader: loader))
+        assert (next(batches := guard.follow("abc")), list(batches)) == ("a", ["b", "c"])
+
+
+def test_behind_a_prefetcher_no_sample_is_named():
+    with (run := Run()).guard() as guard:
+        for batch, _ in itertools.pairwise(guard.follow(DataLoader(table({3: "input"}), 8))):
+            guard.loss(run.loss, *(2 * each for each in batch)).backward()
+            guard.step()
+    assert [(each.cause.rows, each.samples) for each in guard.incidents] == [((4,), ())]
+
+
+def test_a_pass_without_a_step_is_no_epoch():
+    with (run := Run()).guard() as guard:
+        for bad in ({}, {}, {1: "input"}):
+            run.train(guard, make_batches(2, bad))
+            list(guard.follow(make_batches(2)))
+    assert (guard.incidents[0].epoch, guard.incidents[0].batch_idx) == (2, 1)
+
+
+def test_a_target_network_that_has_followed_the_weights_does_not_clear_them():
+    torch.manual_seed(0)
+    target = copy.deepcopy(net := nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))).requires_grad_(False)
+    with NanGuard(nn.ModuleList([net, target]), torch.optim.SGD(net.parameters(), 2.0)) as guard:
+        for x, y, _ in make_batches(80):
+            guard.loss(lambda x, y: (net(x) - y - target(x.flip(0))).square().mean(), x, y).backward()
+            guard.step()
+            torch._foreach_lerp_(list(target.parameters()), [each.detach() for each in net.parameters()], 0.01)
+    assert guard.stats.rollbacks
+    assert all(weight.abs().max() < 10 for weight in (*net.parameters(), *target.parameters()))
+
+
+def test_a_rate_that_the_loop_sets_by_hand_is_not_advised_on():
+    with (run := Run()).guard(scheduler=None) as guard:
+        run.optimizer.param_groups[0]["lr"] = 0.05
+        for _ in range(2):
+            run.train(guard, make_batches(9), ruin_at=3)
+    assert one_line(guard.incidents[-1]).count("training goes on at 0.005. Fix") == 1
 
 
 def test_a_scan_names_each_cause_and_leaves_the_model():
