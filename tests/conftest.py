@@ -44,3 +44,9 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.fixture
+def checked_distributions():
+    """That is the default, until `torch.compile` has run in the process."""
+    torch.distributions.Distribution.set_default_validate_args(True)

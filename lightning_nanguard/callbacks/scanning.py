@@ -1,6 +1,8 @@
 """Turns a fit into one pass over its training data with no update."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -18,6 +20,7 @@ from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.patching import nothing, patch
 
 _LEFT_OUT = ("EarlyStopping", "Timer", "LearningRateFinder", "BatchSizeFinder")
+_EMPTY_LOG_BYTES = 100
 
 
 class Scan(NanGuardCallback):
@@ -59,6 +62,9 @@ class Scan(NanGuardCallback):
         super().setup(trainer, pl_module, stage)
         self._reset()
         stack = self._patches
+        for logger in trainer.loggers:
+            if is_a(logger, "TensorBoardLogger") and trainer.is_global_zero:
+                _take_back_empty_log(logger)
         trainer.loggers = [ScratchLogger(stack) for _ in trainer.loggers]
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         patch(stack, trainer, nothing, "save_checkpoint")
@@ -94,6 +100,16 @@ class Scan(NanGuardCallback):
         if self._exits and self._fit:  # Ahead of the script's own hooks, which may save what they take for trained.
             self._fit.engine.finish()
             raise SystemExit(int(bool(self.incidents)))
+
+
+def _take_back_empty_log(logger: Any) -> None:
+    """Lightning has opened an event file ahead of any callback, and with it a new `version_N`."""
+    logger.experiment.close()
+    with suppress(OSError):
+        for path in Path(logger.log_dir).glob(f"events.out.tfevents.*.{os.getpid()}.*"):
+            if path.stat().st_size < _EMPTY_LOG_BYTES:
+                path.unlink()
+        os.rmdir(logger.log_dir)  # Only if it is empty.
 
 
 def _within_the_run(trainer: pl.Trainer, progress: dict[str, Any]) -> tuple[int, int]:

@@ -25,7 +25,7 @@ from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.errors import tie, tracer_for
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import batches, containers, tensors
+from lightning_nanguard.runtime import batches, containers, internals, tensors
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
@@ -117,6 +117,9 @@ class Investigation:
             elif tie(self._replayer, self._micro_batch, error, self._deadline) is None:
                 raise
             failure, tracer = self._trace(self._usual)
+        if failure is not None and tracer.culprit is None:  # A distribution may have refused a finite value.
+            with internals.distributions_unchecked():
+                failure, tracer = self._trace(self._usual)
         contents = tracer.module_contents
         assert contents is not None
         undone = self._replayer.undone

@@ -47,6 +47,7 @@ class Engine(Stages):
         self.errors = Errors(self, self.handler)
         self.updates = Updates(self, self.handler, self.errors)
         self.samples = BadSamples(self, self.handler, self.updates)
+        self.recovery.rates.apply(policy.lr_factor)  # A resumed run's loggers may come ahead of its first step.
 
     # One step
 
@@ -65,6 +66,7 @@ class Engine(Stages):
     def record(self, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the step's arguments for a replay, and return those to call it with. The first is the batch."""
         self.step.position = self.loop.position()
+        self.recovery.rates.apply(self.policy.lr_factor)  # A hook may have set the rate, and the step may log it.
         return self.recorder.record(self.step.micro_batches, self.step.position, arguments, source)
 
     def before_backward(self, loss: Tensor) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
+from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite, may_be_tied
 from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.engine.step import Phase
 from lightning_nanguard.engine.trouble import TroubleHandler
@@ -47,6 +48,18 @@ class Errors:
     def caught_in_backward(self, error: Exception) -> bool:
         """A manual step's exception is caught further out, since the rest of it must not run."""
         return self._automatic and self._catch(error, in_backward=True) is not None
+
+    @torch.compiler.disable
+    def caught_in_hook(self, error: Exception) -> bool:
+        """One that reads non-finite gradients may raise, as `add_histogram` does. A bug will show at a healthy step."""
+        config, console = self._stages.config, self._stages.loop.console
+        if not (self._is_alone and config.intervenes and config.catch_errors and may_be_tied(error)):
+            return False
+        gradients = {name: weight.grad for name, weight in self._state.weights().items() if weight.grad is not None}
+        if is_control_flow(error) or not tensors.find_nonfinite(gradients):
+            return False
+        console.warn_once("hook", f"a hook raised on non-finite gradients ({wording.error_summary(error)}).")
+        return True
 
     @torch.compiler.disable
     def _catch(self, error: Exception, in_backward: bool) -> Tie | None:

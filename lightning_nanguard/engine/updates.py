@@ -80,7 +80,8 @@ class Updates:
             try:
                 return update(closure=present.run_closure)
             except Exception as error:
-                if present.is_in_hooks and self._errors.caught_in_backward(error):
+                errors = self._errors
+                if present.is_in_hooks and (errors.caught_in_backward(error) or errors.caught_in_hook(error)):
                     self.judge(optimizer)
                 raise
         except _Skip:

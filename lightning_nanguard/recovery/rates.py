@@ -72,16 +72,16 @@ class RateCut:
         for owner in owners:
             patch(self._patches, owner, self._state_dict, "state_dict")
             if owner not in self._state.optimizers:
-                patch(self._patches, owner, self._without_cut, "step")
+                patch(self._patches, owner, self.without_cut, "step")
             if hasattr(owner, "get_last_lr"):
                 patch(self._patches, owner, self._last_rates, "get_last_lr")
 
-    def _without_cut(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def without_cut(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.lifted():
             return original(*args, **kwargs)
 
     def _state_dict(self, original: Callable[[], Any]) -> Any:
-        return self._without_cut(without_patches, original)  # A scheduler's state is its attributes.
+        return self.without_cut(without_patches, original)  # A scheduler's state is its attributes.
 
     def _last_rates(self, original: Callable[[], list[Any]]) -> list[Any]:
         return original() if self._is_lifted else [rate * self._factor for rate in original()]

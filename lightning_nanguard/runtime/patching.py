@@ -30,6 +30,7 @@ PATCHED = {
     "to keep the guard's state in its checkpoints": "_save_optimizer_and_scheduler _load_optimizer_and_scheduler",
     "to see each value that is logged outside training": "log",
     "to show the cut of the learning rate to loggers, and hide it from checkpoints": "get_last_lr state_dict",
+    "to hide it from a callback that unfreezes layers": "on_train_epoch_start",
     "to keep bad state out of checkpoints": "save_checkpoint _remove_checkpoint _link_checkpoint",
     "to know which saver is saving": "on_train_epoch_end on_validation_end",
     "to have the last word on a fit": "on_train_end on_exception",

@@ -102,6 +102,7 @@ def test_the_variable_scans_a_whole_epoch_of_a_resumed_script_and_exits(bad, cod
     assert f"scanned 120 samples in 10 steps, and found {code} cause" in caplog.text
     assert {path: path.read_bytes() for path in before} == before
     assert set(Path().rglob("*.ckpt")) <= before.keys()
+    assert len(list(Path().rglob("lightning_logs/version_*"))) == 1
 
 
 def test_it_looks_like_the_users_own_fit_and_writes_none_of_its_files():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import BaseFinetuning, LambdaCallback, LearningRateMonitor
 from torch.optim import SGD
 
 from lightning_nanguard import NanGuardCallback
@@ -117,6 +117,30 @@ def test_the_cut_reaches_the_update_however_the_module_steps(kind):
 def test_the_cut_reaches_a_rate_that_a_hook_sets(hook):
     optimizer = fit_with_a_cut(Model(Spy), LambdaCallback(**{hook: set_rate}))
     assert (optimizer.rates[-1], optimizer.param_groups[0]["lr"]) == (RATE / 2, RATE)
+
+
+def test_a_group_that_is_unfrozen_under_a_cut_is_cut_once():
+    class Unfreezes(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+    model, used = Model(lambda weights: Spy([each for each in weights if each.requires_grad])), []
+    look = LambdaCallback(
+        on_after_backward=lambda trainer, _: used.append(trainer.optimizers[0].param_groups[-1]["lr"])
+    )
+    fit_with_a_cut(model, Unfreezes(), look, max_epochs=2)
+    assert used[12] == pytest.approx(RATE / 10 / 2)
+
+
+def test_the_first_step_of_a_resumed_run_logs_the_cut_rate():
+    fit_with_a_cut(Model(Spy), at_batch(11, lambda trainer: trainer.save_checkpoint("saved.ckpt")))
+    monitor, options = LearningRateMonitor("step"), {"logger": True, "log_every_n_steps": 1, "max_epochs": 2}
+    fit(Model(Spy), make_batches(12), monitor, NanGuardCallback(), ckpt_path="saved.ckpt", **options)
+    assert set(monitor.lrs["lr-Spy"]) == {RATE / 2}
 
 
 @pytest.mark.parametrize("rate", [float, torch.tensor])

@@ -132,6 +132,13 @@ def test_lists_gathered_by_item():
     assert internals.lists_gathered_by_item(torchmetrics.CatMetric()) == []
 
 
+def test_distributions_unchecked(checked_distributions):
+    with internals.distributions_unchecked():
+        assert torch.distributions.Normal(0.0, 0.0).scale == 0
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, 0.0)
+
+
 def test_states_that_start_infinite():
     assert internals.states_that_start_infinite(torchmetrics.MaxMetric()) == {"max_value"}
     assert not internals.states_that_start_infinite(torchmetrics.MeanSquaredError())

@@ -24,6 +24,7 @@ from lightning_nanguard.engine.engine import Engine
 from lightning_nanguard.engine.observer import Observer
 from lightning_nanguard.engine.probes import Clipping
 from lightning_nanguard.engine.step import Phase, Step
+from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.patching import Wrapper, around_compiled_code, nothing, patch
 
@@ -91,6 +92,9 @@ class GuardedFit:
             patch(stack, trainer.strategy, self._backward, "backward")
         if loop.ranks.size > 1:  # An exception must not pass through DDP's forward, which prepares backward at its end.
             patch(stack, self._module, around_compiled_code(engine.errors.run), "training_step")
+        for callback in internals.callbacks(trainer):
+            if is_a(callback, "BaseFinetuning"):  # It derives the rates of new groups from the first one's.
+                patch(stack, callback, engine.recovery.rates.without_cut, "on_train_epoch_start")
         self._can_retry = False
         self._prepare_retries()
         patch(stack, trainer, self._save_checkpoint, "save_checkpoint")

@@ -162,7 +162,7 @@ class Tie:
     output: Any
     """What it returned then."""
     has_communicated: bool
-    """Whether it raised after a backward pass or a synchronized `log`."""
+    """Whether it raised after a backward pass or a synchronized `log`, or would raise again despite `fill`."""
     other: MicroBatch | None = None
     """If the values were finite: the batch with which it did not raise."""
 
@@ -180,7 +180,8 @@ def tie(
 ) -> Tie | None:
     """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on.
 
-    So too if a matrix of this batch cannot be factored, and the last of the `healthy` batches passes.
+    So too if a matrix of this batch cannot be factored, and the last of the `healthy` batches passes. And so too if a
+    distribution refuses a finite value, such as a scale of 0, that would have made the step non-finite.
     """
     if not may_be_tied(error) or micro_batch.why_not_replayable():
         return None
@@ -195,6 +196,11 @@ def tie(
                 found = Tie(_FILLS[0], passed.output, result.has_communicated, healthy[-1])
         elif result.failure is not None and tracer.culprit is not None:
             found = _find_cure(replayer, micro_batch, deadline, tracer.filters, result.has_communicated)
+        if found is None and result.failure is not None and isinstance(error, ValueError):
+            with internals.distributions_unchecked():
+                failure = replayer.run(micro_batch, ReplayMode(deadline)).failure
+                if failure is not None and failure.part != "error":
+                    found = Tie(_FILLS[0], replayer.run(micro_batch, ReplayMode(deadline), whole).output, True)
     except Exception as other:
         if came_from_compiled_code(error) and not came_from_compiled_code(other):
             return tie(replayer, micro_batch, other, deadline)

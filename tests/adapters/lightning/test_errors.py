@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_nanguard import NanGuardCallback, TrainingHaltedError, replay
 from tests.helpers import (
@@ -147,6 +148,35 @@ def test_a_check_in_one_of_the_modules_hooks(hook, phase, precision):
     made, guard = make_batches(5, {2: phase}), NanGuardCallback()
     assert_identical(run(made, guard), run(without(made, [2])))
     assert (guard.incidents[0].cause.phase, guard.incidents[0].cause.line) == (phase, line_of(f"{phase} culprit"))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_histogram_of_the_gradients(precision):
+    def draw(trainer, module, optimizer):
+        trainer.logger.experiment.add_histogram("gradient", module.net[0].weight.grad)
+
+    def run(made, *callbacks):
+        options = {"precision": precision, "logger": TensorBoardLogger("logs")}
+        return training_state(fit(Model(), made, *callbacks, **options))
+
+    made, guard = make_batches(5, {2: "input"}), NanGuardCallback()
+    hook = LambdaCallback(on_before_optimizer_step=lambda *args: args[0].global_step == 2 and draw(*args))
+    with pytest.warns(UserWarning, match="a hook raised on non-finite gradients"):
+        assert_identical(run(made, guard, hook), run(without(made, [2])))
+    assert guard.incidents[0].cause.phase == "input"
+
+
+def test_a_scale_that_has_sunk_to_zero_is_rolled_back(checked_distributions):
+    def narrow(out, y):
+        return -torch.distributions.Normal(out.tanh(), (-out.abs()).exp()).log_prob(y).mean()
+
+    guard = guarded(Raising(narrow), make_batches(20), Sabotage([4], 1e6))
+    assert (guard.stats.rollbacks, guard.incidents[-1].cause.phase) == (1, "divergence")
+
+
+def test_a_value_that_a_distribution_refuses_and_would_survive_is_raised(checked_distributions):
+    with pytest.raises(ValueError, match="support"):
+        guarded(Raising(lambda out, y: -torch.distributions.Bernoulli(logits=out).log_prob(y).mean()), make_batches(2))
 
 
 def test_clipping_that_raises_in_a_manual_step():

@@ -287,9 +287,9 @@ def test_a_pass_without_a_step_is_no_epoch():
 def test_a_target_network_that_has_followed_the_weights_does_not_clear_them():
     torch.manual_seed(0)
     target = copy.deepcopy(net := nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))).requires_grad_(False)
-    with NanGuard(nn.ModuleList([net, target]), torch.optim.SGD(net.parameters(), 2.0)) as guard:
+    with NanGuard(nn.ModuleList([net, target]), torch.optim.SGD(net.parameters(), 1.5)) as guard:
         for x, y, _ in make_batches(80):
-            guard.loss(lambda x, y: (net(x) - y - target(x.flip(0))).square().mean(), x, y).backward()
+            guard.loss(lambda x, y: (net(x) - y - target(3 * x.flip(0))).square().mean(), x, y).backward()
             guard.step()
             torch._foreach_lerp_(list(target.parameters()), [each.detach() for each in net.parameters()], 0.01)
     assert guard.stats.rollbacks
