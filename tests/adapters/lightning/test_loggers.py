@@ -32,7 +32,8 @@ def reports_of_a_halted_run(logger):
     with pytest.raises(TrainingHaltedError):
         fit(Named(), make_batches(9, {1: "input", 3: "forward", 6: "forward", 7: "forward"}), guard, logger=logger)
     reports = {Path(incident.path).name: str(without_private_data(incident)) for incident in guard.incidents}
-    assert [("Halted" in text, MARKUP in text) for text in reports.values()] == [(False, False), (True, True)]
+    kinds = [("Halted" in text, MARKUP in text) for text in reports.values()]
+    assert kinds == [(False, False), (False, True), (True, True)]
     return reports
 
 
