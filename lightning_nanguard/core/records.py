@@ -292,7 +292,7 @@ class TrainingHaltedError(RuntimeError):
         if self.checkpoint_path is None:
             way_on = f"The guard offers no checkpoint to resume from. {self.args[2]}"
         else:
-            way_on = "Fix the cause, then go on with " + self.args[2].format(path=self.checkpoint_path)
+            way_on = "Fix the cause, then go on with " + (self.args[2] or "{path!r}").format(path=self.checkpoint_path)
             if self.incident.cause.phase == "divergence":
                 way_on += "\nIts optimizer has the old learning rate. To set another, load only the weights."
         return f"Training halted.\n\n{self.incident}\n\n{way_on}"

@@ -47,11 +47,11 @@ class Following:
         key, number, claims, is_in_step = object(), self._passes or None, -1, True
         if number is None:
             self.epoch, self.has_stepped = self.epoch + self.has_stepped, False
-        tracked, batches = self._track(loader, number), iter(loader)
+        tracked, batches = self._track(loader, number), enumerate(loader)  # That calls `iter`, once.
         self._passes += 1
         try:
             yield None
-            for self.batch_idx, batch in enumerate(batches):
+            for self.batch_idx, batch in batches:
                 # A loop that draws twice for one loss, as a prefetcher does, is not using the latest batch.
                 is_in_step, claims = is_in_step and claims != self._claims, self._claims
                 self._drawn.pop(key, None)
