@@ -47,7 +47,7 @@ def replay(
     folder = os.fspath(path)
     saved, model = reproduction.load(folder), layers(module)[-1]
     require_step("replay(path, model, loss_fn=...)", model, loss_fn)
-    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    device = state.device_of(model)
     try:
         micro_batch = saved.micro_batch(device)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -73,7 +73,7 @@ def replay(
 
 def _runner(stack: ExitStack, module: nn.Module, loss_fn: Any, autocast: torch.dtype | None) -> StepRunner:
     if loss_fn is not None:
-        with torch.autocast(next(module.parameters()).device.type, autocast, enabled=autocast is not None):
+        with torch.autocast(state.device_of(module).type, autocast, enabled=autocast is not None):
             return FunctionRunner(module, loss_fn)
     from lightning_nanguard.adapters.lightning.reproduce import IdleRunner  # A plain loop may not need Lightning.
 

@@ -55,6 +55,11 @@ class RunHistory(PlainHistory):
     def totals(self) -> dict[str, int]:
         return vars(self.stats) | {"applied": self.applied}
 
+    @property
+    def healthy_steps(self) -> int:
+        """Those that were applied, and had a finite loss."""
+        return self.applied - self.health.harmless
+
     def count(self, step: int, verdict: Verdict, skipped: bool) -> None:
         self.health.note_step(step, verdict)
         self.steps += 1

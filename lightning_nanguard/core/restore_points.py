@@ -38,12 +38,12 @@ It is Inf if their steps would be skipped, and `None` if there can be no replay.
 @dataclass(frozen=True)
 class Answer:
     is_lost: bool | None
-    """`None` if there could be no replay."""
+    """`None` if there could be no replay, or if all of them fail just after the weights have grown."""
     best: RestorePoint | None = None
     present_loss: float = math.nan
     best_loss: float = math.nan
     has_grown: bool = False
-    """Without a replay, whether the weights have just grown tenfold."""
+    """Where replays cannot tell, whether the weights have just grown tenfold."""
 
 
 class RestorePoints:

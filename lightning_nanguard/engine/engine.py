@@ -94,7 +94,7 @@ class Engine(Stages):
                     self._conclude(step, step.reading, step.plan)
             finally:
                 self.close_step()
-            if self.diagnoser.too_early and self.history.applied - self.history.health.harmless >= HEALTHY_BATCHES:
+            if self.diagnoser.too_early and self.history.healthy_steps >= HEALTHY_BATCHES:
                 self.handler.try_again()
         self.loop.signals.release()
         return step

@@ -71,9 +71,10 @@ class Incidents:
             is_presumed=diagnosis.is_presumed,
         )
         known = self._history.find(cause, diagnosis.stage)
+        is_another = not diagnosis.is_repeated or trouble.reading is not None
         if known is not None and not is_drastic:
             incident = known
-            incident.count += not diagnosis.is_repeated or trouble.reading is not None
+            incident.count += is_another
             if trouble.is_harmless and incident.action == "skip" and _ALSO_APPLIED not in incident._outcome:
                 incident._outcome += _ALSO_APPLIED
         else:
@@ -88,7 +89,7 @@ class Incidents:
                 _step=step,
             )
             if known is not None and (cause.phase in ("input", "forward", "backward") or diagnosis.is_repeated):
-                _take_over(incident, known, is_another=not diagnosis.is_repeated or trouble.reading is not None)
+                _take_over(incident, known, is_another)
         _add_occurrence(incident, occurrence)
         self.samples.add(incident, diagnosis.samples)
         if incident is not known:
@@ -105,10 +106,8 @@ class Incidents:
     def revise(self, cause: Cause) -> None:
         """A later look at an incident's first fault has found out more."""
         if (incident := self._history.find(cause)) is not None:
-            incident.cause, self._unsaved[incident._id] = (
-                replace(cause, rows=cause.rows or incident.cause.rows),
-                incident,
-            )
+            incident.cause = replace(cause, rows=cause.rows or incident.cause.rows)
+            self._unsaved[incident._id] = incident
             self.save()
             if cause.patch:
                 self._say(

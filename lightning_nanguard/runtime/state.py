@@ -54,6 +54,10 @@ def parameter_slots(model: nn.Module, names: Collection[str]) -> Iterator[tuple[
         yield from ((name, table, key) for key in table if (name := f"{prefix}.{key}".lstrip(".")) in names)
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: table[key] for name, table, key in buffer_slots(model) if table[key] is not None}
 

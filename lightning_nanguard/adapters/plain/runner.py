@@ -11,7 +11,7 @@ from lightning_nanguard.adapters.plain import internals
 from lightning_nanguard.core.trouble import Position
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.runner import StepRunner, loss_in
-from lightning_nanguard.runtime.state import TrainingState
+from lightning_nanguard.runtime.state import TrainingState, device_of
 
 SPREAD = "*"
 """Among a step's arguments it says that the batch holds the function's inputs, and is not the only one."""
@@ -42,9 +42,8 @@ class FunctionRunner(StepRunner):
 
     def __init__(self, model: nn.Module, function: Callable[..., Any] | None = None, scaler: object = None) -> None:
         *wrappers, inner = internals.layers(model)
-        device = next((weight.device for weight in inner.parameters()), torch.device("cpu"))
         parallel = next((each for each in wrappers if "DataParallel" in type(each).__name__), inner)
-        super().__init__(TrainingState(inner, device, scaler, parallel))
+        super().__init__(TrainingState(inner, device_of(inner), scaler, parallel))
         self._given, self._function = model, function
         self._own_dtype = next(filter(None, map(internals.autocast_dtype, model.modules())), None)
         self.note_autocast()
