@@ -16,7 +16,7 @@ from lightning_nanguard.core.finding import Finding
 from lightning_nanguard.core.records import Cause
 from lightning_nanguard.diagnosis import advice, findings, reproduction
 from lightning_nanguard.diagnosis.investigation import Investigation
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
+from lightning_nanguard.diagnosis.replay.mode import Interruption, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.reproduction import Reproduction, by_plain_name
 from lightning_nanguard.runtime import precision, state, tensors
@@ -56,15 +56,15 @@ def replay(
         _put_state(saved, model, device, stack)
         runner = _runner(stack, module, loss_fn, _DTYPES.get(saved.autocast or ""))
         runner.default_dtype = _DTYPES[saved.default_dtype]
-        investigation = Investigation(Replayer(runner, saved.loss_factor), micro_batch, Deadline(), saved.rank)
+        investigation = Investigation(Replayer(runner, saved.loss_factor), micro_batch, saved.rank)
         try:
-            answer = investigation.run(saved.growth)
+            cause = investigation.run(saved.growth)
         except (Exception, Interruption) as error:
             return findings.unknown("the step could not be replayed", reason(error))
-        if debug and answer.value is not None:
-            investigation.stop_at(answer.value)
-    if answer.value is not None:
-        return answer.value if loss_fn is None else advice.reworded(answer.value, WORDS)
+        if debug and cause is not None:
+            investigation.stop_at(cause)
+    if cause is not None:
+        return cause if loss_fn is None else advice.reworded(cause, WORDS)
     finding = Finding("the step is finite: its loss, buffers and gradients all are.")
     if saved.device != device.type:
         finding = finding.adding(("Caution", f"it was saved on {saved.device}, where rounding and random draws differ"))

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from lightning_nanguard.core.records import Cause
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import Interruption, ReplayMode
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import is_pointwise, op_name
 from lightning_nanguard.diagnosis.trace.origins import Origin
@@ -22,8 +22,8 @@ class Reached(Interruption):
 class StopAt(ReplayMode):
     """Raises `Reached` ahead of an origin's op. For one in backward, that is the forward op which made its node."""
 
-    def __init__(self, deadline: Deadline, origin: Origin) -> None:
-        super().__init__(deadline)
+    def __init__(self, origin: Origin) -> None:
+        super().__init__()
         self._origin, self._order = origin, 0
         self._first_node = internals.newest_node_number()
 

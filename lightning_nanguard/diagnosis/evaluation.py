@@ -1,7 +1,7 @@
 """Explains a fault of a validation, test or predict step. The ranks need not be in step there, so each does its own."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
@@ -17,8 +17,8 @@ from lightning_nanguard.diagnosis import advice, differences, findings
 from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repeats import Repeats
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Unrepeatable, reason
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, obstacle
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.samples.finder import SampleFinder
 from lightning_nanguard.diagnosis.samples.trial import Fault
 from lightning_nanguard.diagnosis.trace.errors import Tie, may_be_tied, tie
@@ -27,8 +27,6 @@ from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.runner import StepRunner
 from lightning_nanguard.runtime.step_state import StepState
-
-_USUAL = Variation(clean_attributes=True)  # A metric that the step has spoiled would fail every replay.
 
 
 class EvaluationDiagnoser:
@@ -39,13 +37,16 @@ class EvaluationDiagnoser:
         self._causes = [incident.cause for incident in history.incidents if incident.stage == runner.stage]
         self._repeats = Repeats(self._find)
         self._samples = SampleFinder(config, history, loop.console, runner.stage)
-        self._replayer = Replayer(runner, 1, before_step.as_before if before_step else nullcontext)
+        self._rewind = before_step.as_before if before_step else nullcontext
+        self._errors: set[Hashable] = set()
 
     def _find(self, cause: Cause) -> Cause | None:
         return next((known for known in self._causes if is_same(known, cause)), None)
 
-    def _deadline(self) -> Deadline:
-        return Deadline(time.monotonic() + self._config.diagnosis_timeout, self._loop.signals)
+    def _replayer(self, clean_attributes: bool = False) -> Replayer:
+        """With the whole `diagnosis_timeout`. Without `clean_attributes`, a metric that is NaN fails every replay."""
+        deadline = Deadline(time.monotonic() + self._config.diagnosis_timeout, self._loop.signals)
+        return Replayer(self._runner, 1, self._rewind, deadline, errors=self._errors, clean_attributes=clean_attributes)
 
     def explain(self, bad: Sequence[str], fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
         """`bad` names the step's results that are not finite, and `fields` those of its batch."""
@@ -60,9 +61,8 @@ class EvaluationDiagnoser:
         return cause
 
     def add_samples(self, diagnosis: Diagnosis, fields: Sequence[str], micro_batch: MicroBatch) -> Diagnosis:
-        fault = Fault(replayer=self._replayer, deadline=self._deadline(), usual=_USUAL, fields=fields)
         with self._loop.signals.held():
-            return self._samples.find(diagnosis, fault, [micro_batch])
+            return self._samples.find(Fault(diagnosis, self._replayer(clean_attributes=True), fields), [micro_batch])
 
     def fails_with_any_weights(self, cause: Cause, fields: Sequence[str], micro_batch: MicroBatch) -> bool:
         """Not if its samples have passed before, or pass with weights that are small and positive."""
@@ -75,33 +75,33 @@ class EvaluationDiagnoser:
                 for weight in self._runner.state.weights().values():
                     if weight.requires_grad and tensors.is_plain(weight):
                         stack.enter_context(tensors.holding(weight, weight.detach().abs() / 100))
-            change = replace(_USUAL, batch=micro_batch.batch)
-            return self._replayer.run(micro_batch, ReplayMode(self._deadline()), change).failure is not None
+            return self._replayer(clean_attributes=True).fails(micro_batch, micro_batch.batch)
         return False
 
     def end_with_the_real_step(self, micro_batch: MicroBatch) -> None:
         """So that a file which the step overwrites holds its real results."""
-        if self._replayer.last_was_altered:
+        if self._runner.last_was_altered:
             with self._loop.signals.held(), suppress(Exception, Interruption):
-                self._replayer.run(micro_batch, ReplayMode(self._deadline().despite_signals()))
+                replayer = self._replayer()
+                replace(replayer, deadline=Deadline(replayer.deadline.at)).run(micro_batch)  # Despite any signal.
 
     def explain_error(
         self, error: Exception, fields: Sequence[str], micro_batch: MicroBatch
     ) -> tuple[Cause, Tie | None] | None:
         """`None` unless a non-finite value caused it or, where there is no replay, the batch holds one."""
-        if not self._replayer.may_replay:
+        if not self._runner.may_replay:
             if fields and self._config.diagnose and may_be_tied(error):
                 return _without_replay("the step raised", fields, micro_batch, self._loop.ranks.rank), None
             return None
         if self._config.diagnose and not self._runner.sharded:
             with self._loop.signals.held(), suppress(Exception, Interruption):
-                if (tied := tie(self._replayer, micro_batch, error, self._deadline())) is not None:
+                if (tied := tie(self._replayer(), micro_batch, error)) is not None:
                     return self._replay("a non-finite value made the step raise", (), micro_batch), tied
         return None
 
     def _replay(self, what: str, fields: Sequence[str], micro_batch: MicroBatch) -> Cause:
-        replayer, ranks, deadline = self._replayer, self._loop.ranks, self._deadline()
-        if not replayer.may_replay:
+        replayer, ranks = self._replayer(), self._loop.ranks
+        if not self._runner.may_replay:
             weights = {name: weight for name, weight in self._runner.state.weights().items() if weight.requires_grad}
             if not fields and (bad := tensors.find_nonfinite(weights)):
                 return findings.bad_start(NonFiniteState(weights=tuple(bad), ranks=(ranks.rank,)), several_ranks=False)
@@ -112,16 +112,11 @@ class EvaluationDiagnoser:
             why = "with sharded weights only training steps are replayed"
         else:
             try:
-                answer = Investigation(replayer, micro_batch, deadline, ranks.rank).run("", self._find, ranks.size > 1)
-            except Unrepeatable as error:
-                why = str(error)
+                if cause := Investigation(replayer, micro_batch, ranks.rank).run("", self._find, ranks.size > 1):
+                    return cause
+                why = differences.explain(replayer, [micro_batch], self._find(Cause(phase="unknown")) is None)
             except (Exception, Interruption) as error:
-                why = f"the replay did not finish: {reason(error)}"
-            else:
-                if answer.value is not None:
-                    return answer.value
-                is_new = self._find(Cause(phase="unknown")) is None
-                why = answer.obstacle or differences.explain(replayer, [micro_batch], deadline if is_new else None)
+                why = obstacle(error)
         return findings.unknown(what, why, [findings.bad_batch(fields)], ranks.rank)
 
     def explain_aggregate(self, name: str) -> Cause:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,66 +17,56 @@ from lightning_nanguard.diagnosis.debugging import Reached, StopAt, raise_at_cul
 from lightning_nanguard.diagnosis.experiments.fp32 import Fp32Search
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
 from lightning_nanguard.diagnosis.repairs.repairer import Repairer, Suspect
-from lightning_nanguard.diagnosis.replay.across_ranks import Answer
-from lightning_nanguard.diagnosis.replay.errors import signature
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode, Vote, reason
-from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import Interruption, Unrepeatable, reason
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer
 from lightning_nanguard.diagnosis.trace import values
-from lightning_nanguard.diagnosis.trace.errors import tie, tracer_for
+from lightning_nanguard.diagnosis.trace.errors import tie, trace
 from lightning_nanguard.diagnosis.trace.origins import Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import batches, containers, internals, tensors
+from lightning_nanguard.runtime import batches, containers, internals, source, tensors
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 NOT_UNDONE = "Not undone"
 
 
+@dataclass
 class Investigation:
-    """With a `vote`, all ranks replay together. Then there are no experiments, and only what began here counts.
+    """Where all ranks replay together, there are no experiments, and only what began here counts.
 
     With weights that are lost, an overflow, or any fault after they have grown, is only where a divergence shows.
     Its cause then has that phase.
     """
 
-    def __init__(
-        self,
-        replayer: Replayer,
-        micro_batch: MicroBatch,
-        deadline: Deadline,
-        rank: int,
-        vote: Vote | None = None,
-        repairer: Repairer | None = None,
-        weights_are_lost: bool = False,
-    ) -> None:
-        self._weights_are_lost = weights_are_lost
-        self._replayer, self._micro_batch, self._deadline = replayer, micro_batch, deadline
-        self._rank, self._vote, self._repairer = rank, vote, repairer
-        self._usual = Variation()
-        self._not_undone = ""
-        self._origin: Origin | None = None
+    replayer: Replayer
+    micro_batch: MicroBatch
+    rank: int = 0
+    repairer: Repairer | None = None
+    weights_are_lost: bool = False
+    _not_undone: str = ""
+    _origin: Origin | None = None
 
     def run(
         self, growth: str = "", is_known: Callable[[Cause], object] = lambda cause: False, names_rank: bool = False
-    ) -> Answer[Cause]:
+    ) -> Cause | None:
         """`growth` says how the weights have grown, if that was sudden. A known cause gets no experiments."""
-        if obstacle := self._micro_batch.why_not_replayable():
-            return Answer(obstacle=obstacle)
-        found = self._find_origin() if self._vote is None else self._find_origin_together()
+        if why := self.micro_batch.why_not_replayable():
+            raise Unrepeatable(why)
+        found = self._find_origin() if self.replayer.vote is None else self._find_origin_together()
         if found is None:
-            return Answer()
-        if self._vote is None and found[1].origin.may_be_overflow and found[1].origin.earlier is None:
+            return None
+        if self.replayer.vote is None and found[1].origin.may_be_overflow and found[1].origin.earlier is None:
             found = found[0], self._blame_batch(found[1])
         self._origin = found[1].origin
-        if self._weights_are_lost and (growth or (found[1].origin.may_be_overflow and not self._is_cured_by_float32())):
-            cause = with_facts(findings.traced(*found, found[1].origin.inputs, self._rank), ("Weights", growth))
-            if self._vote is None and not is_known(cause) and not is_known(Cause(phase="divergence")):
+        if self.weights_are_lost and (growth or (found[1].origin.may_be_overflow and not self._is_cured_by_float32())):
+            cause = with_facts(findings.traced(*found, found[1].origin.inputs, self.rank), ("Weights", growth))
+            if self.replayer.vote is None and not is_known(cause) and not is_known(Cause(phase="divergence")):
                 cause = self._repair(cause, "weights")  # A stable rewrite may show that the op is to blame after all.
-            return Answer(cause if cause.patch or is_known(cause) else replace(cause, phase="divergence"))
-        experiment = self._vote is None and not is_known(findings.traced(*found, "", self._rank))
-        rank = f"{self._rank}, replayed by all ranks together" if self._vote else str(self._rank)
+            return cause if cause.patch or is_known(cause) else replace(cause, phase="divergence")
+        experiment = self.replayer.vote is None and not is_known(findings.traced(*found, "", self.rank))
+        rank = f"{self.rank}, replayed by all ranks together" if self.replayer.vote else str(self.rank)
         cause = self._explain(*found, experiment, growth)
-        return Answer(with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None)))
+        return with_facts(cause, (NOT_UNDONE, self._not_undone), ("Rank", rank if names_rank else None))
 
     def stop_at(self, cause: Cause) -> NoReturn:
         """Raise a `FloatingPointError` from the culprit line of the cause that `run` has given."""
@@ -84,7 +74,7 @@ class Investigation:
 
     def _blame_batch(self, taint: Taint) -> Taint:
         """`nan_to_num` turns an Inf into the largest number there is, which overflows further on."""
-        batch = self._micro_batch.batch
+        batch = self.micro_batch.batch
         for name, field in containers.named_tensors(batch).items():
             if tensors.is_plain(field) and (held := values.contents(field)).kinds[-1:] == [False]:
                 zeroed = partial(_without_inf, field)
@@ -93,49 +83,46 @@ class Investigation:
                     return replace(taint, origin=origin)
         return taint
 
-    def _trace(self, change: Variation) -> tuple[Failure | None, Tracer]:
-        tracer = tracer_for(self._replayer, self._deadline, self._vote)
-        return self._replayer.run(self._micro_batch, tracer, change).failure, tracer
+    def _trace(self, **change: Any) -> tuple[Failure | None, Tracer]:
+        return trace(replace(self.replayer, **change), self.micro_batch)
 
-    def _fails(self, **change: Any) -> bool:
-        variation = replace(self._usual, **change)
-        return self._replayer.run(self._micro_batch, ReplayMode(self._deadline), variation).failure is not None
+    def _fails(self, batch: Any = None, dtype: torch.dtype | None = None) -> bool:
+        return replace(self.replayer, dtype=dtype).fails(self.micro_batch, batch)
 
     def _is_cured_by_float32(self) -> bool:
-        return self._vote is None and self._is_half() and not self._fails(dtype=torch.float32)
+        return self.replayer.vote is None and self._is_half() and not self._fails(dtype=torch.float32)
 
     def _is_half(self) -> bool:
-        weights = (weight.dtype for weight in self._replayer.model.parameters())
-        return (self._replayer.runner.autocast_dtype or next(weights, None)) in (torch.float16, torch.bfloat16)
+        weights = (weight.dtype for weight in self.replayer.state.model.parameters())
+        return (self.replayer.runner.autocast_dtype or next(weights, None)) in (torch.float16, torch.bfloat16)
 
     def _find_origin(self) -> tuple[Failure, Taint] | None:
         try:
-            failure, tracer = self._trace(self._usual)
+            failure, tracer = self._trace()
         except Exception as error:
             if isinstance(error, torch.linalg.LinAlgError):
-                self._replayer.errors.add(signature(error))
-            elif tie(self._replayer, self._micro_batch, error, self._deadline) is None:
+                self.replayer.errors.add(source.signature(error))
+            elif tie(self.replayer, self.micro_batch, error) is None:
                 raise
-            failure, tracer = self._trace(self._usual)
+            failure, tracer = self._trace()
         if failure is not None and tracer.culprit is None:  # A distribution may have refused a finite value.
             with internals.distributions_unchecked():
-                failure, tracer = self._trace(self._usual)
+                failure, tracer = self._trace()
         contents = tracer.module_contents
         assert contents is not None
-        undone = self._replayer.undone
+        undone = self.replayer.undone
         written = [name for name in contents.written_weights() if undone is not None and name not in undone]
         left = [f"the step writes to the weight `{name}`" for name in written]
         left += [f"the attribute `{name}` holds NaN" for name in contents.attributes_with_nan()]
-        self._not_undone = wording.listing(left) if self._replayer.runner.stage == "train" else ""
-        if failure is not None and contents.with_nan():
-            # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
-            cleaned = Variation(clean_attributes=True)
-            if (beneath := self._trace(cleaned))[0] is not None:
-                self._usual, (failure, tracer) = cleaned, beneath
+        self._not_undone = wording.listing(left) if self.replayer.runner.stage == "train" else ""
+        # The faulty step itself may have left the NaN there, as in a recurrent network's carried state.
+        if failure and contents.with_nan() and (beneath := self._trace(clean_attributes=True))[0]:
+            self.replayer = replace(self.replayer, clean_attributes=True)
+            failure, tracer = beneath
         return None if failure is None or tracer.culprit is None else (failure, tracer.culprit)
 
     def _find_origin_together(self) -> tuple[Failure, Taint] | None:
-        failure, tracer = self._trace(self._usual)
+        failure, tracer = self._trace()
         if failure is not None and tracer.culprit is not None and tracer.culprit.origin.source != "remote":
             return failure, tracer.culprit
         if tracer.sent is None:
@@ -145,15 +132,15 @@ class Investigation:
 
     def _explain(self, failure: Failure, taint: Taint, experiment: bool, growth: str) -> Cause:
         origin = taint.origin
-        self._usual = replace(self._usual, forward_only=failure.part in ("loss", "buffer"))
+        self.replayer = replace(self.replayer, forward_only=failure.part in ("loss", "buffer"))
         inputs = origin.inputs
         if experiment and origin.source == "backward" and (reached := self._reach(origin)):
             inputs, reached.__traceback__ = reached.inputs, None  # Its frames hold the step's activations.
-        cause = findings.traced(failure, taint, inputs, self._rank)
+        cause = findings.traced(failure, taint, inputs, self.rank)
         if cause.phase == "state":
             return cause
         guesses = taint.row_guesses
-        if (batch := batch_with_rows(self._micro_batch)) is not None and origin.source == "input":
+        if (batch := batch_with_rows(self.micro_batch)) is not None and origin.source == "input":
             holders = tuple(sorted(batches.nonfinite_rows(batch, batches.nonfinite_fields(batch))))  # In any field.
             if 0 < len(holders) < (batches.length(batch) or 0):
                 guesses = (*guesses[:1], (True, holders), *guesses[1:])
@@ -161,7 +148,7 @@ class Investigation:
         cut_short = None
         if experiment:
             try:
-                rows.run(lambda changed: self._fails(batch=changed))
+                rows.run(self._fails)
             except (Exception, Interruption) as error:
                 cut_short = f"the search for the rows: {reason(error)}"
         if batch is not None and (experiment or rows.rows):
@@ -178,27 +165,21 @@ class Investigation:
         return self._repair(with_facts(cause, *facts), "rows" if rows.are_few else None)
 
     def _repair(self, cause: Cause, suspect: Suspect | None) -> Cause:
-        if self._repairer is None:
-            return cause
-        return self._repairer.repair(cause, self._replayer, self._micro_batch, self._usual, self._deadline, suspect)
+        return self.repairer.repair(cause, self.replayer, self.micro_batch, suspect) if self.repairer else cause
 
     def _reach(self, origin: Origin) -> Reached | None:
         with suppress(Exception, Interruption):
             try:
-                self._replayer.run(self._micro_batch, StopAt(self._deadline, origin), self._usual)
+                self.replayer.run(self.micro_batch, StopAt(origin))
             except Reached as reached:
                 return reached
         return None
 
     def _try_precisions(self, cause: Cause, overflowed: bool, facts: findings.Facts) -> Cause:
-        replayer = self._replayer
+        replayer = self.replayer
         if not self._is_half():
             return cause
-
-        def trace(modules: tuple[str, ...], seed: int | None) -> tuple[Failure | None, Tracer]:
-            return self._trace(replace(self._usual, fp32_modules=modules, seed=seed))
-
-        search = Fp32Search(replayer.model, trace)
+        search = Fp32Search(replayer, self.micro_batch)
         try:
             if self._fails(dtype=torch.float32):
                 facts.append(("In fp32", "the step fails too, so the precision is not to blame"))

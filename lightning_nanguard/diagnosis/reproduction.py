@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from lightning_nanguard.core import files, wording
 from lightning_nanguard.core.formats import incidents
 from lightning_nanguard.core.trouble import Position
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import Interruption
 from lightning_nanguard.diagnosis.replay.packing import pack, unpack
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.runtime import containers, internals, precision, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 from lightning_nanguard.runtime.rngs import RngState
@@ -69,14 +69,14 @@ def by_plain_name(named: Any) -> dict[str, Any]:
     return {internals.uncompiled_name(name): item for name, item in dict(named).items()}
 
 
-def needs_text(replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline) -> bool:
+def needs_text(replayer: Replayer, micro_batch: MicroBatch) -> bool:
     """Whether the step no longer fails in the same way once its batch's strings are empty."""
     batch = micro_batch.batch
     if all(isinstance(leaf, Tensor) for _, leaf in containers.leaves(batch)):
         return False
     with suppress(Exception, Interruption):
-        blank = unpack(pack(batch, replayer.device.type, keeps_text=False), replayer.device)
-        return replayer.run(micro_batch, ReplayMode(deadline), Variation(batch=blank)).failure is None
+        blank = unpack(pack(batch, replayer.state.device.type, keeps_text=False), replayer.state.device)
+        return not replayer.fails(micro_batch, blank)
     return True
 
 
@@ -85,10 +85,10 @@ def describe_step(
 ) -> dict[str, Any]:
     """All that a reproduction holds besides the weights, which are the same on every rank."""
     assert micro_batch.rng is not None
-    modules = by_plain_name(replayer.model.named_modules())
+    modules = by_plain_name(replayer.state.model.named_modules())
     with replayer.rewound(micro_batch):
-        buffers = {name: pack(each.detach()) for name, each in by_plain_name(replayer.runner.state.buffers()).items()}
-        weights = by_plain_name(replayer.model.named_parameters())
+        buffers = {name: pack(each.detach()) for name, each in by_plain_name(replayer.state.buffers()).items()}
+        weights = by_plain_name(replayer.state.model.named_parameters())
         frozen = [name for name, weight in weights.items() if not weight.requires_grad]
     rng = micro_batch.rng
     return {
@@ -97,11 +97,11 @@ def describe_step(
         "position": micro_batch.position._asdict(),
         "rank": rank,
         "growth": growth,
-        "batch": pack(micro_batch.batch, replayer.device.type, keeps_text),
-        "arguments": pack(micro_batch.arguments, replayer.device.type),
+        "batch": pack(micro_batch.batch, replayer.state.device.type, keeps_text),
+        "arguments": pack(micro_batch.arguments, replayer.state.device.type),
         "iterated": micro_batch.iterated,
         "rng": pack([rng.python, rng.numpy, rng.cpu, rng.device, rng.held]),
-        "device": replayer.device.type,
+        "device": replayer.state.device.type,
         "autocast": tensors.DTYPE_NAMES.get(replayer.runner.autocast_dtype),  # type: ignore[arg-type]
         "default_dtype": tensors.DTYPE_NAMES[replayer.runner.default_dtype],
         "loss_factor": replayer.loss_factor,

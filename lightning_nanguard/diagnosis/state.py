@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 from torch.optim import Optimizer
 
 from lightning_nanguard.core.records import Cause
 from lightning_nanguard.core.trouble import NonFiniteState, Trouble
 from lightning_nanguard.diagnosis import findings
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import Interruption
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
 from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import DEVICE_BYTES, MicroBatch
@@ -43,12 +44,7 @@ class StateExplainer:
         self.updater = self.bad_rate = self._updated_by = None
 
     def explain(
-        self,
-        trouble: Trouble,
-        state: NonFiniteState,
-        batches: Sequence[MicroBatch],
-        replayer: Replayer,
-        until: Deadline,
+        self, trouble: Trouble, state: NonFiniteState, batches: Sequence[MicroBatch], replayer: Replayer
     ) -> Cause:
         """All ranks call this together. `batches` are those of the step that is under way."""
         ranks = self._loop.ranks
@@ -56,23 +52,22 @@ class StateExplainer:
             return findings.bad_start(state, ranks.size > 1)
         traced = None
         if state.weights and not self.bad_rate and not ranks.sharded and ranks.rank == 0:
-            if batches:
-                traced = self._trace(replayer, batches[-1], Variation(writes=state.weights), until)
+            replayer = replace(replayer, writes=state.weights)
+            traced = self._trace(replayer, batches[-1]) if batches else None
             if traced is None and self._updated_by is not None:
-                change = Variation(writes=state.weights, update=self.updater)
-                traced = self._trace(replayer, self._updated_by, change, until)
+                traced = self._trace(replace(replayer, update=self.updater), self._updated_by)
         return ranks.broadcast(traced or self._untraced(trouble, state))
 
-    def _trace(self, replayer: Replayer, micro_batch: MicroBatch, change: Variation, until: Deadline) -> Cause | None:
+    def _trace(self, replayer: Replayer, micro_batch: MicroBatch) -> Cause | None:
         """Take the step again from the snapshot's weights, and follow what it writes into them."""
         if self._at_snapshot is None or micro_batch.why_not_replayable():
             return None
         with suppress(Exception, Interruption), self._at_snapshot():
-            failure = replayer.run(micro_batch, tracer := Tracer(replayer.model, until), change).failure
+            failure = replayer.run(micro_batch, tracer := Tracer(replayer.state.model)).failure
             if failure and (taint := tracer.culprit) and taint.origin.site and taint.origin.site.line:
                 cause = findings.traced(failure, taint, taint.origin.inputs, self._loop.ranks.rank)
-                is_in_update = change.update is not None and taint.origin.source == "forward"
-                return findings.in_update(cause, change.update) if is_in_update else cause
+                is_in_update = replayer.update is not None and taint.origin.source == "forward"
+                return findings.in_update(cause, replayer.update) if is_in_update else cause
         return None
 
     def _untraced(self, trouble: Trouble, state: NonFiniteState) -> Cause:

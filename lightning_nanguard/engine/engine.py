@@ -147,7 +147,7 @@ class Engine(Stages):
         self.before_step.attributes.note_changes()
         self.recorder.end_step(step.micro_batches, is_healthy, self.policy.is_waiting)
         if is_healthy and step.reading is not None and not step.reading.gradients:
-            self.diagnoser.note_usual(step.reading)
+            self.diagnoser.repairer.note_usual(step.reading.loss, step.reading.grad_norm)
 
     def judge_so_far(self) -> None:
         """Where no optimizer has asked to step, a bad buffer or loss is all that there is to go by."""

@@ -66,7 +66,7 @@ class Errors:
         config, step = self._stages.config, self._stages.step
         if is_replaying() or not (step.in_batch and step.micro_batches) or is_control_flow(error):
             return None
-        if (tie := self._stages.diagnoser.tie(error, step.micro_batches[-1])) is None:
+        if (tie := self._stages.diagnoser.trials.tie(error, step.micro_batches[-1])) is None:
             return None
         is_too_late = in_backward or tie.has_communicated or step.micro_batches[-1].iterated or not self.can_run_again
         if not (config.intervenes and config.catch_errors):

@@ -12,7 +12,6 @@ from lightning_nanguard.diagnosis.replay.sandbox import isolated
 from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.measure import outliers
 from lightning_nanguard.runtime import optimizers, tensors
-from lightning_nanguard.runtime.rngs import Rngs
 
 _STATISTIC_SIZE = 10_000
 
@@ -41,7 +40,7 @@ class StepProbes(NamedTuple):
         return optimizers.can_skip_itself(self.optimizer)
 
     def fails_at(self, scale: float) -> bool | None:
-        return self.stages.diagnoser.fails_at(self.stages.step.micro_batches, scale)
+        return self.stages.diagnoser.trials.fails_at(self.stages.step.micro_batches, scale)
 
     def clipped(self) -> Gradient:
         clipping, loop, is_finite = self.clipping, self.stages.loop, not self.reading.gradients
@@ -61,7 +60,7 @@ class StepProbes(NamedTuple):
         saved = [(weight, weight.grad, weight.grad.clone()) for weight in weights if weight.grad is not None]
         try:
             holders = [self.optimizer, *state.callbacks().values()]
-            with suppress(Exception), isolated(state, Rngs(state.model, state.device), holders) as contents:
+            with suppress(Exception), isolated(state, holders) as contents:
                 for tensor in contents.tensors.values():
                     if tensor.numel() <= _STATISTIC_SIZE:
                         contents.before_write(tensor)

@@ -14,13 +14,13 @@ class Question:
 
     def __init__(self, stages: Stages) -> None:
         self._policy, self._meter = stages.policy, stages.meter
-        self._diagnoser, self._snapshots = stages.diagnoser, stages.snapshots
+        self._trials, self._snapshots = stages.diagnoser.trials, stages.snapshots
         self.last: Answer | None = None
         """The answer for the present weights, if there is one. An update makes it stale."""
 
     def ask(self, state_is_finite: bool = True) -> Answer:
         levels, points = self._policy.state.levels, self._snapshots.points
-        self._diagnoser.start_clock()
+        self._trials.start_clock()
         if not state_is_finite and len(points.kept) <= 1:
             return Answer(True, next(iter(points.kept), None))
         present = self._replay(None) if state_is_finite else math.inf
@@ -48,7 +48,5 @@ class Question:
 
     def _replay(self, point: RestorePoint | None, whole: bool = False, batches: int = BATCHES_REPLAYED) -> float | None:
         """Where the present state fails outright, its buffers may be why. Then the `whole` snapshot is tried."""
-        loss = self._diagnoser.try_weights(
-            self._snapshots.swapped_in(point, whole) if point else nullcontext(), batches
-        )
+        loss = self._trials.try_weights(self._snapshots.swapped_in(point, whole) if point else nullcontext(), batches)
         return 0.0 if not self._policy.follows_loss and loss is not None and loss < math.inf else loss

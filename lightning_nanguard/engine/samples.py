@@ -16,7 +16,6 @@ from lightning_nanguard.engine.step import Step
 from lightning_nanguard.engine.trouble import TroubleHandler
 from lightning_nanguard.engine.updates import Updates
 from lightning_nanguard.runtime.micro_batches import MicroBatch
-from lightning_nanguard.runtime.rngs import Rngs
 
 _MAX_RETRIES = 4  # One batch may hold samples with several causes, which come to light one by one.
 _REPLACED = "Put good samples in place of the bad ones, and took the step again. Training goes on."
@@ -54,7 +53,7 @@ class BadSamples:
         `run` gets each micro-batch and the list of them, and takes it the way of any step, up to the update.
         """
         while self._stages.step.plan.undo and (micro_batches := self._begin_retry()):
-            rngs = Rngs(self._loop.state.model, self._loop.state.device)
+            rngs = self._loop.state.rngs()
             for each in micro_batches:
                 if each.rng is not None:  # Python's and NumPy's move on, since what was kept of them may be older.
                     present = rngs.get()

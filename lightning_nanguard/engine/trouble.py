@@ -1,7 +1,6 @@
 """Joins the stages once there is trouble."""
 
 import math
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +15,6 @@ from lightning_nanguard.diagnosis import advice
 from lightning_nanguard.engine.question import Question
 from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.recovery.actions import describe_skip
-from lightning_nanguard.runtime.rngs import Rngs
 
 _START_AGAIN = "Fix the cause and start again."
 _NO_FOLDER = "To keep the model's weights, catch this error and save them, or give the guard a `dirpath`."
@@ -158,10 +156,7 @@ class TroubleHandler:
             return ""
         if point is not self._good:
             present, state.levels, state.was_told = state.levels, point.levels, False
-            rngs = Rngs(self._loop.state.model, self._loop.state.device)
-            with ExitStack() as stack:
-                stack.callback(rngs.set, rngs.get())  # A checkpoint's hooks are the user's code.
-                stack.enter_context(snapshots.lent(point))
+            with self._loop.state.rngs().kept(), snapshots.lent(point):  # A checkpoint's hooks are the user's code.
                 path = self._loop.checkpoints.write(f"good-step={point.step}-{self._monitor.fit_id[:6]}")
             state.levels, state.was_told = present, True
             if path is None:

@@ -41,6 +41,15 @@ def without_fp8() -> AbstractContextManager[Any]:
     return engine.fp8_autocast(enabled=False) if engine else nullcontext()
 
 
+@contextmanager
+def in_other(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    """Autocast to `dtype`, or turn autocast off for fp32."""
+    is_half = dtype is not torch.float32
+    autocast = torch.autocast(device_type, dtype if is_half else None, enabled=is_half, cache_enabled=False)
+    with default_dtype(torch.float32), without_fp8(), autocast:
+        yield
+
+
 def run_in_float32(stack: ExitStack, module: nn.Module, device_type: str) -> None:
     patch(stack, module, partial(call_in_float32, device_type), "forward")
 

@@ -1,7 +1,8 @@
 """Reading and setting every random generator that a training step may draw from."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,6 +83,14 @@ class Rngs:
             self._backend.set_rng_state(state.device, self._device)
         for generator, saved in zip(self._held, state.held, strict=False):
             generator.set_state(saved)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        state = self.get()
+        try:
+            yield
+        finally:
+            self.set(state)
 
     def seed(self, seed: int) -> None:
         """Start other random draws in torch, such as other dropout masks."""

@@ -35,11 +35,18 @@ class StepRunner:
     """Whether the loop calls backward and the optimizer, and not the user's step."""
     has_synchronized = False
     """Whether the last step that it ran asked for a logged value to be reduced over the ranks."""
+    last_was_altered = False
+    """Whether that had another batch, precision or seed than the loop's."""
     autocast_dtype: torch.dtype | None = None
 
     def __init__(self, state: TrainingState, sharded: bool = False) -> None:
         self.state, self.sharded = state, sharded
         self.default_dtype = torch.get_default_dtype()
+
+    @property
+    def may_replay(self) -> bool:
+        """A test or predict step often writes its results out, so it is never called again."""
+        return self.stage in ("train", "validate")
 
     @contextmanager
     def detached(self, position: Position) -> Iterator[None]:

@@ -37,6 +37,11 @@ def raised_at(error: BaseException) -> tuple[str, int] | None:
     return next((line for line in reversed(lines) if owner(line[0]) != "framework"), None)
 
 
+def signature(error: BaseException) -> tuple[object, ...]:
+    """What makes two exceptions the same. One that Lightning's own call of backward raises has no line."""
+    return type(error), raised_at(error)
+
+
 def name_error(error: BaseException) -> str:
     """Its type and place. Its message may quote a sample."""
     line = raised_at(error)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_nanguard.runtime import fsdp_internals, internals
 from lightning_nanguard.runtime.optimizers import Table, drop_gradients, parameters_of, tables
+from lightning_nanguard.runtime.rngs import Rngs
 
 _ITEMS_SEARCHED = 100
 
@@ -139,6 +140,9 @@ class TrainingState:
                     known.add(id(weight))
                     weights[f"optimizer{index}.parameter{position}"] = weight
         return weights
+
+    def rngs(self) -> Rngs:
+        return Rngs(self.model, self.device)
 
     def buffers(self) -> dict[str, Tensor]:
         return named_buffers(self.model)

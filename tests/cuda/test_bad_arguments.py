@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_nanguard.diagnosis.replay.asserts import BadArgument
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode
 from tests.helpers import Model, guarded, make_batches
 
 pytestmark = pytest.mark.cuda
@@ -59,7 +59,7 @@ def refuses_as_the_cpu_does(device, function, *arguments):
     except (IndexError, RuntimeError):
         on_cpu = True
     for context in (nullcontext, torch.inference_mode):
-        with context(), ReplayMode(Deadline()), pytest.raises(BadArgument) if on_cpu else nullcontext():
+        with context(), ReplayMode(), pytest.raises(BadArgument) if on_cpu else nullcontext():
             function(*(argument.to(device.name) for argument in arguments))
     return on_cpu
 
@@ -86,7 +86,7 @@ def test_lengths_that_make_ctc_labels_of_the_padding_are_refused(device, context
         torch.rand(5, 2, 4).log_softmax(2).to(device.name),
         torch.tensor([[1, 3], [2, -100]]).to(device.name),
     )
-    with context(), ReplayMode(Deadline()):
+    with context(), ReplayMode():
         assert F.ctc_loss(scores, labels, as_lengths([5, 5]), as_lengths([2, 1]), reduction="sum").isfinite()
         with pytest.raises(BadArgument, match="target -100"):
             F.ctc_loss(scores, labels, as_lengths([5, 5]), as_lengths([1, 2]))

@@ -12,11 +12,10 @@ from lightning_nanguard.core.trouble import NonFiniteState, Position
 from lightning_nanguard.diagnosis import advice, findings
 from lightning_nanguard.diagnosis.investigation import Investigation
 from lightning_nanguard.diagnosis.repairs.repairer import Repairer
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
+from lightning_nanguard.diagnosis.replay.mode import Interruption, reason
 from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.runtime import batches, tensors
 from lightning_nanguard.runtime.micro_batches import MicroBatch
-from lightning_nanguard.runtime.rngs import Rngs
 from lightning_nanguard.runtime.state import TrainingState
 
 
@@ -38,16 +37,15 @@ def explain(loss_fn: Callable[..., Any], model: nn.Module, *inputs: Any, debug: 
     Raises:
         FloatingPointError: With ``debug``. The last frame of its traceback is the culprit line, with its locals.
     """
-    replayer = Replayer(FunctionRunner(model, loss_fn), 1.0)
-    step = MicroBatch(Position(0, 0, 0, 0), inputs, (SPREAD,), rng=Rngs(replayer.model, replayer.device).get())
+    replayer = Replayer(FunctionRunner(model, loss_fn))
+    step = MicroBatch(Position(0, 0, 0, 0), inputs, (SPREAD,), rng=replayer.state.rngs().get())
     try:
-        investigation = Investigation(replayer, step, Deadline(), rank=0)
-        if (cause := investigation.run().value) is None:
-            return _nan_state(replayer.runner.state)
+        investigation = Investigation(replayer, step)
+        if (cause := investigation.run()) is None:
+            return _nan_state(replayer.state)
         if debug:
             investigation.stop_at(cause)
-        repairer = Repairer(_without_rows(step, cause.rows))
-        cause = Investigation(replayer, step, Deadline(), 0, repairer=repairer).run().value or cause
+        cause = Investigation(replayer, step, repairer=Repairer(_without_rows(step, cause.rows))).run() or cause
     except Interruption as error:
         return findings.unknown("the step could not be replayed", reason(error))
     cause = advice.reworded(cause, WORDS)

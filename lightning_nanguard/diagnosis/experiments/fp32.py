@@ -1,20 +1,18 @@
 """Searches for a small set of modules that, kept in fp32, makes an fp16 step finite."""
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.diagnosis.replay.replayer import Failure
-from lightning_nanguard.diagnosis.trace.tracer import Tracer
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
+from lightning_nanguard.diagnosis.trace.errors import trace
 from lightning_nanguard.runtime import state
+from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _OTHER_DRAWS = 3
-
-Trace = Callable[[tuple[str, ...], int | None], tuple[Failure | None, Tracer]]
-"""Replays the step with some modules in fp32 and, given a seed, with other random draws."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,9 @@ def _covers(outer: str, inner: str) -> bool:
 class Fp32Search:
     """Adds the module that overflows, or else its parent, until nothing does. `found` is always checked by replay."""
 
-    def __init__(self, model: nn.Module, trace: Trace) -> None:
-        self._model, self._trace = model, trace
-        self._modules = dict(state.named_modules(model))
+    def __init__(self, replayer: Replayer, micro_batch: MicroBatch) -> None:
+        self._replayer, self._micro_batch = replayer, micro_batch
+        self._modules = dict(state.named_modules(replayer.state.model))
         self._is_random = False
         self.found: Fp32Set | None = None
 
@@ -69,7 +67,7 @@ class Fp32Search:
         """Grow the set until the step is finite and no other module comes close to the limit."""
         finite = None
         while True:
-            failure, tracer = self._trace(chosen, seed)
+            failure, tracer = trace(replace(self._replayer, fp32_modules=chosen, seed=seed), self._micro_batch)
             self._is_random |= tracer.drew_random_numbers
             if failure is None:
                 finite = chosen
@@ -94,5 +92,5 @@ class Fp32Search:
 
     def _accept(self, chosen: tuple[str, ...], draws: int) -> None:
         wide = {id(weight): weight.numel() for name in chosen for weight in self._modules[name].parameters()}
-        total = sum(weight.numel() for weight in self._model.parameters())
+        total = sum(weight.numel() for weight in self._replayer.state.model.parameters())
         self.found = Fp32Set(chosen, draws, 1 - sum(wide.values()) / max(total, 1))

@@ -10,8 +10,8 @@ import torch
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.repairs.candidates import Candidate
 from lightning_nanguard.diagnosis.repairs.flow import Flow, Op
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Result, Variation
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode
+from lightning_nanguard.diagnosis.replay.replayer import Replayer, Result
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 _LOSS_FACTOR, _NORM_FACTOR = 10, 5
@@ -56,11 +56,9 @@ class Checks:
     `recent` holds the sizes of the run's latest healthy steps.
     """
 
-    def __init__(
-        self, replayer: Replayer, failing: MicroBatch, usual: Variation, deadline: Deadline, recent: Collection[Size]
-    ) -> None:
-        self._replayer, self._failing, self._deadline = replayer, failing, deadline
-        self._variation = replace(usual, forward_only=False, measures_gradients=True)
+    def __init__(self, replayer: Replayer, failing: MicroBatch, recent: Collection[Size]) -> None:
+        self._replayer = replace(replayer, forward_only=False, measures_gradients=True)
+        self._failing = failing
         self._sizes = [_upper(recent, 0.9)] if recent else []
         self._loss = math.nan
         self._healthy: dict[MicroBatch, Result] = {}
@@ -68,8 +66,7 @@ class Checks:
         self._can_compare, self._usual_peak = False, math.inf
 
     def _run(self, micro_batch: MicroBatch, mode: ReplayMode | None = None, in_fp32: bool = False) -> Result:
-        variation = replace(self._variation, dtype=torch.float32) if in_fp32 else self._variation
-        return self._replayer.run(micro_batch, mode or ReplayMode(self._deadline), variation)
+        return replace(self._replayer, dtype=torch.float32 if in_fp32 else None).run(micro_batch, mode)
 
     def record_failure(self, flow: Flow) -> bool:
         result = self._run(self._failing, flow)
@@ -81,7 +78,7 @@ class Checks:
         """Return the flow of the latest that is still finite and runs the culprit's line."""
         usual = None
         for micro_batch in reversed(healthy):
-            flow = None if usual else Flow(self._deadline)
+            flow = None if usual else Flow()
             if (result := self._run(micro_batch, flow)).failure is None:
                 self._healthy[micro_batch] = result
                 self._sizes.append(_size(result))
@@ -124,7 +121,7 @@ class Checks:
             return Verdict(False, f"changes its loss from {self._loss:.4g} to {step.loss:.4g}")
         if candidate.kind == "bound" and self._can_compare and not candidate.follows_exp:  # That only lowers them.
             with candidate.file.swapped(candidate.text):
-                self._run(self._failing, flow := Flow(self._deadline))
+                self._run(self._failing, flow := Flow())
             if (peak := _peak(flow)) > _PEAK_FACTOR * self._usual_peak:
                 usually = wording.number(self._usual_peak)
                 return Verdict(False, f"gives values of {wording.number(peak)}, against a usual {usually}")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
 from lightning_nanguard.diagnosis.trace.calls import op_name
 from lightning_nanguard.runtime import containers, internals, source, tensors
@@ -109,8 +109,8 @@ def _nearest(start: Op, neighbours: Callable[[Op], Iterable[Op]], limit: int) ->
 class Flow(ReplayMode):
     """It keeps numbers and no tensors. Views are left out, so an op leads to the last that wrote to its input."""
 
-    def __init__(self, deadline: Deadline) -> None:
-        super().__init__(deadline)
+    def __init__(self) -> None:
+        super().__init__()
         self.ops: list[Op] = []
         self.namespaces: dict[CodeType, tuple[dict[str, Any], object]] = {}
         """The globals and the `self` of each of the user's functions that led to an op."""

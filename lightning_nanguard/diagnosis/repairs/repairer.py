@@ -20,8 +20,8 @@ from lightning_nanguard.diagnosis.repairs.candidates import Candidate, Candidate
 from lightning_nanguard.diagnosis.repairs.checks import Checks, Size
 from lightning_nanguard.diagnosis.repairs.flow import Flow, Op
 from lightning_nanguard.diagnosis.repairs.source_file import Unpatchable
-from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, reason
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import Interruption, reason
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
 HEALTHY_BATCHES = 3
@@ -45,30 +45,22 @@ class Repairer:
     def note_usual(self, loss: float, gradient_norm: float) -> None:
         self._recent.append(Size(loss, gradient_norm))
 
-    def repair(
-        self,
-        cause: Cause,
-        replayer: Replayer,
-        micro_batch: MicroBatch,
-        variation: Variation,
-        deadline: Deadline,
-        suspect: Suspect | None = None,
-    ) -> Cause:
+    def repair(self, cause: Cause, replayer: Replayer, micro_batch: MicroBatch, suspect: Suspect | None) -> Cause:
         """Try edits of the code in which `cause` began. It makes no collective call.
 
         `suspect` says what else has been blamed: a few confirmed rows, or weights that grew suddenly.
         """
         if cause.op is None:
             return cause
-        now = time.monotonic()
+        now, deadline = time.monotonic(), replayer.deadline
         deadline = replace(deadline, at=now + _SHARE_OF_TIME * (deadline.at - now))
-        checks = Checks(replayer, micro_batch, variation, deadline, self._recent)
+        checks = Checks(replace(replayer, deadline=deadline), micro_batch, self._recent)
         # A bound would change the model where the weights are at fault, or where fp32 is known to do.
         takes_bounds = suspect != "weights" and not (cause.fp32_modules and cause.phase == "forward")
         lead = None
         try:
             with warnings.catch_warnings(action="ignore"):
-                flow = Flow(deadline)
+                flow = Flow()
                 with flow.watching_numpy():
                     culprits = _culprits(flow, cause) if checks.record_failure(flow) else []
                 lead = upstream.follow(culprits[0]) if culprits else None

@@ -19,15 +19,7 @@ from lightning_nanguard.runtime.signals import Signals
 
 
 class Interruption(BaseException):
-    """Ends a replay. It is no `Exception`, so that the step's own `except` clauses let it through."""
-
-
-class OutOfTime(Interruption):
-    pass
-
-
-class SignalArrived(Interruption):
-    pass
+    """Ends a replay, and says why. It is no `Exception`, so that the step's own `except` clauses let it through."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +31,12 @@ class Deadline:
 
     def check(self) -> None:
         if time.monotonic() > self.at:
-            raise OutOfTime
+            raise Interruption("it ran past `diagnosis_timeout`")
         if self.signals is not None and self.signals.are_waiting:
-            raise SignalArrived
+            raise Interruption("a signal arrived")
 
-    def despite_signals(self) -> "Deadline":
-        """For the few replays that decide which state the handler will save."""
-        return Deadline(self.at)
+
+NEVER = Deadline()
 
 
 class NeedsCollective(Interruption):
@@ -53,30 +44,26 @@ class NeedsCollective(Interruption):
 
 
 class Unrepeatable(Interruption):
-    """Running the step again would change the run. The argument says why."""
-
-
-class PeerStopped(Interruption):
-    pass
+    """Running the step again would change the run, or would not repeat it."""
 
 
 def reason(error: BaseException) -> str:
-    if isinstance(error, OutOfTime):
-        return "it ran past `diagnosis_timeout`"
-    if isinstance(error, SignalArrived):
-        return "a signal arrived"
-    if isinstance(error, Unrepeatable):
-        return str(error)
     if isinstance(error, Interruption):
-        return "it needs the other ranks"
+        return str(error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return "it ran out of memory"
     return f"it raised {wording.error_summary(error)}"
 
 
+def obstacle(error: BaseException) -> str:
+    """Why a replay has no result."""
+    return str(error) if isinstance(error, Unrepeatable) else f"the replay did not finish: {reason(error)}"
+
+
 Vote = Callable[[], bool]
 """Asks all ranks whether they are still replaying."""
 
+_NEEDS_OTHERS = "it needs the other ranks"
 _schema = functools.cache(internals.argument_schema)
 
 
@@ -84,22 +71,14 @@ def is_collective(op: Any) -> bool:
     return "c10d" in op.namespace and "wait" not in op.__name__
 
 
-def draws(op: Any, named: dict[str, Any]) -> bool:
-    """Whether this call uses random numbers."""
-    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
-
-
 class ReplayMode(internals.TorchDispatchMode):
     """Stops at the deadline and ahead of any collective, unless a `vote` lets that one through."""
 
     supports_higher_order_operators = True
-
-    def __init__(self, deadline: Deadline, vote: Vote | None = None) -> None:
-        super().__init__()
-        self.deadline = deadline
-        self._vote = vote
-        self.communicates = vote is not None
-        self.module_contents: ModuleContents | None = None
+    deadline = NEVER
+    vote: Vote | None = None
+    module_contents: ModuleContents | None = None
+    drew_random_numbers = False
 
     def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
         self.module_contents = module_contents
@@ -113,11 +92,13 @@ class ReplayMode(internals.TorchDispatchMode):
             named = {f"argument {position}": value for position, value in enumerate(args)} | kwargs
             return self.call(higher_order_internals.Opaque(op), args, kwargs, named, [])
         if is_collective(op):
-            if self._vote is None:
-                raise NeedsCollective
-            if not self._vote():
-                raise PeerStopped
+            if self.vote is None:
+                raise NeedsCollective(_NEEDS_OTHERS)
+            if not self.vote():
+                raise Interruption(_NEEDS_OTHERS)
         named = dict(zip((name for name, _ in _schema(op)), args, strict=False)) | kwargs
+        if torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0:
+            self.drew_random_numbers = True
         if any(isinstance(value, Tensor) and not (value.is_cpu or value.is_meta) for value in args):
             asserts.check(op, named)
         written = [tensor for name, writes in _schema(op) if writes for tensor in tensors_in(named.get(name))]

@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_nanguard.runtime import internals, source, state, tensors
-from lightning_nanguard.runtime.rngs import Rngs
 from lightning_nanguard.runtime.state import TrainingState
 from lightning_nanguard.runtime.step_state import Entries
 
@@ -122,11 +121,6 @@ class ModuleContents:
         for held in self._by_storage.pop(storage_of(tensor) or 0, ()):
             self._overwritten.append((held, held.detach().clone()))
 
-    def expect_writes_of(self, earlier: "ModuleContents") -> None:
-        """For a replay whose ops go unseen: copy what an earlier one wrote to."""
-        for tensor in earlier.written():
-            self.before_write(tensor)
-
     def written(self) -> list[Tensor]:
         return [tensor for tensor, _ in self._overwritten]
 
@@ -170,12 +164,12 @@ def storage_of(tensor: Tensor) -> int | None:
 
 
 @contextmanager
-def isolated(training: TrainingState, rngs: Rngs, others: Sequence[object] = ()) -> Iterator[ModuleContents]:
+def isolated(training: TrainingState, others: Sequence[object] = ()) -> Iterator[ModuleContents]:
     """Within this, user code may run, and afterwards everything that it could reach through the model is put back."""
     model, weights = training.model, training.weights()  # That reshards, which must come before the copies below.
     with ExitStack() as stack:
         stack.callback(_replaying.reset, _replaying.set(True))
-        stack.callback(rngs.set, rngs.get())
+        stack.enter_context(training.rngs().kept())
         module_contents = ModuleContents(model, others)
         # Batch normalization writes to its statistics without the dispatcher knowing.
         tables = map(internals.buffer_table, (*model.modules(), *module_contents.unregistered.values()))

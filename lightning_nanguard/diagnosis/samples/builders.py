@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from torch import distributed
 
@@ -22,22 +22,6 @@ T = TypeVar("T")
 _SMALL_BATCH = 4
 
 
-class BatchBuilder(Protocol):
-    size: int
-
-    def slots_of(self, rows: Collection[int]) -> list[int]:
-        """The slots that these rows of the batch are likely to be."""
-
-    def without(self, slots: Collection[int]) -> Any:
-        """The batch with good samples in these slots, or `None` if there are none to put there."""
-
-    def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
-        """A batch, as small as is safe, of these samples and some that are `good`. Also how many it has."""
-
-    def fetch_anew(self, slot: int) -> None:
-        """Let any random transform draw again for this sample, and for those that `around` puts beside it."""
-
-
 class RowBatchBuilder:
     """For a batch whose samples cannot be fetched again. Its rows stand for them."""
 
@@ -45,18 +29,21 @@ class RowBatchBuilder:
         self._batch, self.size = batch, batches.length(batch) or 0
 
     def slots_of(self, rows: Collection[int]) -> list[int]:
+        """The slots that these rows of the batch are likely to be."""
         return list(rows)
 
     def without(self, slots: Collection[int]) -> Any:
+        """The batch with good samples in these slots, or `None` if there are none to put there."""
         order = substitute(range(self.size), sorted(slots), iter(()))
         return order and batches.with_rows(self._batch, order)
 
     def around(self, slots: Sequence[int], good: Sequence[int]) -> tuple[Any, int]:
+        """A batch, as small as is safe, of these samples and some that are `good`. Also how many it has."""
         rows = [*slots, *good]
         return batches.with_rows(self._batch, [rows[row % len(rows)] for row in range(self.size)]), self.size
 
     def fetch_anew(self, slot: int) -> None:
-        pass
+        """Let any random transform draw again for this sample, and for those that `around` puts beside it."""
 
     def ids(self, slot: int) -> samples.Ids:
         return samples.pick_ids(batches.row_fields(self._batch, slot))
@@ -68,7 +55,7 @@ class SampleBatchBuilder:
     def __init__(
         self, kept: MicroBatch, source: Source, known: BadSamples, stage: str, deadline: Deadline, held: ModuleContents
     ) -> None:
-        self._kept, self._source, self._deadline, self._held = kept, source, deadline, held
+        self._kept, self._source, self.deadline, self._held = kept, source, deadline, held
         self._parts, self._stage = source.known_parts, stage
         self._keys = [list(part.keys or ()) for part in self._parts]
         self._known = [known.of_loader(stage, part.number) for part in self._parts]
@@ -105,8 +92,8 @@ class SampleBatchBuilder:
         return self.ask_loader(self._slots[slot][0], function, self.key(slot), *arguments)
 
     def ask_loader(self, which: int, function: Callable[..., T], *arguments: Any) -> T:
-        self._deadline.check()
-        return self._parts[which].loader.ask(function, *arguments, check=self._deadline.check)
+        self.deadline.check()
+        return self._parts[which].loader.ask(function, *arguments, check=self.deadline.check)
 
     def fetch_anew(self, slot: int) -> None:
         which = self._slots[slot][0]
@@ -127,8 +114,8 @@ class SampleBatchBuilder:
         return [self.ask_loader(which, _collate, own) for which, own in enumerate(keys)]
 
     def assemble(self, collated: Sequence[Any]) -> Any:
-        mode = ReplayMode(self._deadline)
-        mode.prepare(self._held, None)
+        mode = ReplayMode()
+        mode.deadline, mode.module_contents = self.deadline, self._held
         assert self._source.assemble is not None
         with mode:
             return self._source.assemble(collated)
@@ -198,10 +185,13 @@ class SampleBatchBuilder:
         return replace(self._kept, kept=batch, versions=[], obstacle="", is_on_host=False, source=source, apart=None)
 
 
+BatchBuilder = RowBatchBuilder | SampleBatchBuilder
+
+
 def _collate(fetcher: Fetcher, keys: Keys) -> Any:
     """The mode stops a collective, which a collate function may hold too. It is slow, so it is used sparingly."""
     may_communicate = distributed.is_available() and distributed.is_initialized() and not fetcher.runs_only_torch
-    with ReplayMode(Deadline()) if may_communicate else nullcontext():
+    with ReplayMode() if may_communicate else nullcontext():
         return fetcher.collate(keys)
 
 

@@ -12,7 +12,7 @@ from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Diagnosis, Stage, finding_of, fold_key
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
-from lightning_nanguard.diagnosis.replay.mode import Interruption, NeedsCollective, ReplayMode, reason
+from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, NeedsCollective, reason
 from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
 from lightning_nanguard.diagnosis.samples.trial import EarlierResults, Fault, SampleTrial
@@ -58,21 +58,9 @@ class SampleFinder:
         self._misses: Counter[Hashable] = Counter()
         self._waits: Counter[Hashable] = Counter()
 
-    def find(
-        self,
-        diagnosis: Diagnosis,
-        fault: Fault,
-        micro_batches: Sequence[MicroBatch],
-        *,
-        is_certain: bool = True,
-        is_fatal: bool = True,
-        repairs: bool = False,
-    ) -> Diagnosis:
-        """`is_certain` says that each of `micro_batches` fails.
-
-        With `repairs`, those that do get a `stand_in` with other samples.
-        """
-        cause, key = diagnosis.cause, fold_key(diagnosis.cause)
+    def find(self, fault: Fault, micro_batches: Sequence[MicroBatch]) -> Diagnosis:
+        diagnosis, cause, repairs, is_fatal = fault.diagnosis, fault.diagnosis.cause, fault.repairs, fault.is_fatal
+        key = fold_key(cause)
         has_enough = len(self._history.bad_samples) >= MAX_SAMPLES_LISTED and not repairs
         if not self._config.diagnose or cause.phase == "state" or (has_enough and not is_fatal):
             return diagnosis
@@ -80,11 +68,11 @@ class SampleFinder:
             return diagnosis
         may_replay = not self._waits[key] and not has_enough
         self._waits[key] = max(0, self._waits[key] - 1)
-        fault = replace(fault, is_input=cause.phase == "input", cause=cause, may_replay=may_replay)
+        fault = replace(fault, may_replay=may_replay)
         mine = _Found()
         for kept in micro_batches if may_replay or fault.fields else ():
             try:
-                self._look_into(kept, diagnosis, fault, mine, is_certain, repairs)
+                self._look_into(kept, fault, mine)
             except (Exception, Interruption) as error:
                 if isinstance(error, Exception):
                     self._console.failed("look for the bad samples", error, "They are not named.")
@@ -107,49 +95,41 @@ class SampleFinder:
             is_repaired=repairs and failing > 0 and all(each.is_repaired for each in found),
         )
 
-    def _look_into(
-        self, kept: MicroBatch, diagnosis: Diagnosis, fault: Fault, found: _Found, is_certain: bool, repairs: bool
-    ) -> None:
-        if (source := kept.source) is None or kept.iterated or kept.kept is None:
-            return None
-        if not is_certain and not _may_fail(kept, fault):
+    def _look_into(self, kept: MicroBatch, fault: Fault, found: _Found) -> None:
+        if (source := kept.source) is None or kept.iterated or kept.kept is None or not _may_fail(kept, fault):
             return None
         with ExitStack() as stack:
-            for part in source.known_parts:
+            for part in (parts := source.known_parts):
                 stack.enter_context(part.loader.fetching())
-            if source.assemble is None and len(source.known_parts) == len(source.parts):
+            if source.assemble is None and len(parts) == len(source.parts):
                 source = replace(source, assemble=batches.converter(source.given, kept.batch))
-            if (
-                source.assemble
-                and source.known_parts
-                and all(self._can_fetch(part, fault) for part in source.known_parts)
-            ):
+            if source.assemble and parts and all(self._can_fetch(part, fault.replayer.deadline) for part in parts):
                 try:
-                    return self._look_into_samples(kept, source, diagnosis, fault, found, repairs)
+                    return self._look_into_samples(kept, source, fault, found)
                 except WorkerError as error:
                     self._console.failed("fetch a sample again", error, _BY_ROWS)
-            return self._look_into_rows(kept, source, diagnosis, fault, found, repairs)
+            return self._look_into_rows(kept, source, fault, found)
 
-    def _can_fetch(self, part: Part, fault: Fault) -> bool:
+    def _can_fetch(self, part: Part, deadline: Deadline) -> bool:
         """A forked process cannot use CUDA, or a connection that the dataset holds."""
-        fault.deadline.check()
+        deadline.check()
         try:
             if part.loader.can_fetch and part.keys:
-                part.loader.ask(Fetcher.is_finite, part.keys[0], check=fault.deadline.check)
+                part.loader.ask(Fetcher.is_finite, part.keys[0], check=deadline.check)
         except Exception as error:
             self._console.failed("fetch a sample again", error, _BY_ROWS)
             part.loader.give_up()
         return part.loader.can_fetch
 
-    def _look_into_samples(
-        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, fault: Fault, found: _Found, repairs: bool
-    ) -> None:
+    def _look_into_samples(self, kept: MicroBatch, source: Source, fault: Fault, found: _Found) -> None:
+        diagnosis, deadline = fault.diagnosis, fault.replayer.deadline
         incident = self._history.find(diagnosis.cause, self._stage)
         with fault.replayer.rewound(kept, [source.datamodule] if source.datamodule else []) as held:
-            builder = SampleBatchBuilder(kept, source, self._history.bad_samples, self._stage, fault.deadline, held)
+            builder = SampleBatchBuilder(kept, source, self._history.bad_samples, self._stage, deadline, held)
             known = {slot: sample for slot in range(builder.size) if (sample := builder.known(slot)) is not None}
             again = [slot for slot, sample in known.items() if incident and incident._id in sample.incidents]
-            test = SampleTrial(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)], again)
+            test = SampleTrial(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])
+            test.known = again
             try:
                 failing = test.run()
             except Exception:
@@ -165,10 +145,15 @@ class SampleFinder:
             elif not failing and test.was_healthy_before:
                 found.notes.was_healthy_before()
             elif not failing and fault.is_input and incident is None:
-                found.notes.follow_collation(builder, fault.deadline)
+                found.notes.follow_collation(builder)
             is_replaceable = not test.refuses_others and all(known[slot].is_replaceable for slot in again)
             for slot in failing:
-                sample = known[slot] if slot in again else self._describe(builder, slot, diagnosis, fault, found.notes)
+                if slot in again:
+                    sample = known[slot]
+                else:
+                    sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions != 0)
+                    how = found.notes.follow_sample(builder, slot) if fault.is_input else None
+                    sample = self._completed(sample, builder.part(slot), diagnosis, how)
                 sample.is_replaceable = is_replaceable
                 found.samples += [sample] if sample.index is not None or sample.ids else []
             if failing and builder.size > 1 and (diagnosis.cause.rows is None or batch_with_rows(kept) is None):
@@ -178,18 +163,11 @@ class SampleFinder:
                 mine, rest = (builder.repaired(builder.keys_without(out) or ()) for out in (others, failing))
                 kept.apart = (mine, rest) if mine and rest else None
             found.has_other_cause |= bool(test.others)
-            if failing and repairs:
+            if failing and fault.repairs:
                 has_good_ones = len(failing) < builder.size or self._config.on_bad_samples == "replace"
                 keys = builder.keys_without(failing)
                 kept.stand_in = builder.repaired(keys) if keys and is_replaceable and has_good_ones else None
                 found.is_repaired &= kept.stand_in is not None
-
-    def _describe(
-        self, builder: SampleBatchBuilder, slot: int, diagnosis: Diagnosis, fault: Fault, notes: Notes
-    ) -> BadSample:
-        sample = describe_sample(builder, slot, with_ids=self._config.save_reproductions != 0)
-        how = notes.follow_sample(builder, slot, fault.deadline) if fault.is_input else None
-        return self._completed(sample, builder.part(slot), diagnosis, how)
 
     def _completed(self, sample: BadSample, part: Part, diagnosis: Diagnosis, how: str | None = None) -> BadSample:
         with self._console.attempt("call `sample_id`", "Samples are named by their indices."):
@@ -197,19 +175,18 @@ class SampleFinder:
         cause = how or finding_of(diagnosis.cause).headline
         return replace(sample, stage=self._stage, first_step=diagnosis.position.global_step, cause=cause)
 
-    def _look_into_rows(
-        self, kept: MicroBatch, source: Source, diagnosis: Diagnosis, fault: Fault, found: _Found, repairs: bool
-    ) -> None:
+    def _look_into_rows(self, kept: MicroBatch, source: Source, fault: Fault, found: _Found) -> None:
         """The ids in the batch name a sample, and so does its index if the rows are known to be in order."""
         if len(source.parts) > 1 or kept.why_not_replayable() or (batch := batch_with_rows(kept)) is None:
             return
-        builder, (part,) = RowBatchBuilder(batch), source.parts
+        builder, diagnosis, (part,) = RowBatchBuilder(batch), fault.diagnosis, source.parts
         has_ids = bool(builder.size and builder.ids(0))
         indices = list(map(as_index, part.keys)) if part.keys and part.loader.keeps_order else []
         indices = indices if len(indices) == builder.size else []
         keeps_ids = self._config.save_reproductions != 0
         can_repair = (has_ids or part.loader.collates) and batches.is_regular(batch)
-        if not ((has_ids and keeps_ids) or indices or (repairs and can_repair) or diagnosis.cause.phase == "outlier"):
+        has_names = (has_ids and keeps_ids) or indices
+        if not (has_names or (fault.repairs and can_repair) or diagnosis.cause.phase == "outlier"):
             return
         failing = (test := SampleTrial(builder, kept, fault, self._earlier[fold_key(diagnosis.cause)])).run()
         found.failing += len(failing)
@@ -218,7 +195,7 @@ class SampleFinder:
             origin, size = (None, None) if index is None else part.loader.describe(index)
             sample = BadSample(loader=part.number, index=index, ids=ids, origin=origin, dataset_size=size)
             found.samples += [self._completed(sample, part, diagnosis)] if index is not None or ids else []
-        if failing and repairs:
+        if failing and fault.repairs:
             repaired = builder.without(failing)
             if can_repair and not test.refuses_others and repaired is not None:
                 kept.stand_in = replace(kept, kept=repaired, versions=[], is_on_host=False)
@@ -227,12 +204,13 @@ class SampleFinder:
 
 def _may_fail(kept: MicroBatch, fault: Fault) -> bool:
     """Of several micro-batches or ranks, most have no part in a fault."""
+    if fault.is_certain:
+        return True
     if fault.is_input and fault.fields:
         return bool(batches.nonfinite_fields(kept.batch).intersection(fault.fields))
     if not fault.may_replay or fault.replayer.runner.sharded:
         return False
     try:
-        mode = ReplayMode(fault.deadline)
-        return bool(kept.why_not_replayable() or fault.replayer.run(kept, mode, fault.usual).failure)
+        return bool(kept.why_not_replayable() or fault.replayer.fails(kept))
     except NeedsCollective:
         return False

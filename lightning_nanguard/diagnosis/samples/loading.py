@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_nanguard.diagnosis.replay.mode import Deadline
+from lightning_nanguard.diagnosis.replay.mode import NEVER, Deadline
 from lightning_nanguard.diagnosis.trace.calls import Call, op_name
 from lightning_nanguard.diagnosis.trace.origins import Origin
 from lightning_nanguard.diagnosis.trace.sites import Line
@@ -53,19 +53,21 @@ class _NumpyErrors:
         self.seen.append(("invalid" in message, Maker(f"numpy.{message.split()[-1]}", line)))
 
 
-def _watch(load: Callable[[], Any], tracer: Tracer) -> tuple[Any, list[tuple[bool, Maker]]]:
-    errors = _NumpyErrors()
+def _watch(load: Callable[[], Any], deadline: Deadline) -> tuple[Any, Tracer, list[tuple[bool, Maker]]]:
+    errors, tracer = _NumpyErrors(), _LoadTracer(nn.Identity())
+    tracer.deadline = deadline
     with np.errstate(all="log", under="ignore", call=errors), tracer:
-        return source.as_outermost(load), errors.seen
+        return source.as_outermost(load), tracer, errors.seen
 
 
-def find_maker(load: Callable[[], Any], load_good: Callable[[], Any] | None, deadline: Deadline) -> Maker | None:
+def find_maker(
+    load: Callable[[], Any], load_good: Callable[[], Any] | None, deadline: Deadline = NEVER
+) -> Maker | None:
     """What makes the result of `load` non-finite. `None` if no op of torch or NumPy does, so that it was read so.
 
     NumPy does not say where a value goes. An error that `load_good` has too is taken to be a harmless one.
     """
-    tracer = _LoadTracer(nn.Identity(), deadline)
-    result, errors = _watch(load, tracer)
+    result, tracer, errors = _watch(load, deadline)
     bad = samples.nonfinite_values(result)
     if held := {name: value for name, value in bad.items() if isinstance(value, Tensor)}:
         tracer.blame(held)
@@ -73,7 +75,7 @@ def find_maker(load: Callable[[], Any], load_good: Callable[[], Any] | None, dea
         if (origin := tracer.culprit.origin).op is not None and origin.site is not None:
             return Maker(origin.op, origin.site.line, origin.inputs)
     if errors and load_good is not None:
-        harmless = _watch(load_good, _LoadTracer(nn.Identity(), deadline))[1]
+        harmless = _watch(load_good, deadline)[2]
         errors = [error for error in errors if error not in harmless]
     has_nan = any(bool((value != value).any()) for value in map(_as_array, bad.values()))
     if has_nan and not any(made_nan for made_nan, _ in errors):

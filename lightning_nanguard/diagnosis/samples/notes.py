@@ -10,7 +10,6 @@ from lightning_nanguard.core.finding import Fact
 from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis import findings
-from lightning_nanguard.diagnosis.replay.mode import Deadline
 from lightning_nanguard.diagnosis.samples.builders import SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.loading import Maker, find_maker
 from lightning_nanguard.runtime.data import samples
@@ -68,22 +67,22 @@ class Notes:
         text = "the sample that fails has been in a healthy step, so it is not named"
         self.facts.setdefault("Earlier", [("Earlier", text)])
 
-    def follow_sample(self, builder: SampleBatchBuilder, slot: int, deadline: Deadline) -> str:
+    def follow_sample(self, builder: SampleBatchBuilder, slot: int) -> str:
         """Say how a bad sample comes to be non-finite."""
         if not builder.ask(slot, Fetcher.is_finite):
             what, maker = builder.ask(slot, _follow_fetch, builder.good_key(slot))
             how = f"{what} as stored: no op of torch or NumPy computes that" if maker is None else ""
             how = how or f"{what} because of {maker} in the dataset's `__getitem__`"
         else:
-            maker, where = _find_later_maker(builder, builder.keys_alone(slot), deadline)
+            maker, where = _find_later_maker(builder, builder.keys_alone(slot))
             how = f"the sample is finite until {f'{maker} in ' if maker else ''}{where}"
         self._loading(how, maker, _FIX_THE_LINE if maker and maker.line else None)
         return how
 
-    def follow_collation(self, builder: SampleBatchBuilder, deadline: Deadline) -> None:
+    def follow_collation(self, builder: SampleBatchBuilder) -> None:
         """For a batch that is not finite, though no sample is to blame."""
         if all(builder.ask(slot, Fetcher.is_finite) for slot in range(builder.size)):
-            maker, where = _find_later_maker(builder, builder.keys_without(()) or (), deadline)
+            maker, where = _find_later_maker(builder, builder.keys_without(()) or ())
             if maker is not None:
                 self._loading(f"every sample is finite until {maker} in {where}", maker, _FIX_THE_PIPELINE)
             else:
@@ -103,17 +102,17 @@ def _follow_fetch(fetcher: Fetcher, key: Any, good: Any) -> tuple[str, Maker | N
     name, value = next(iter(samples.nonfinite_values(fetcher.sample(key)).items()))
     load_good = None if good is None else partial(fetcher.sample, good, anew=True)
     what = f"`{name}` is not finite{samples.columns(value, most_dims=2)}"
-    return what, find_maker(partial(fetcher.sample, key, anew=True), load_good, Deadline())
+    return what, find_maker(partial(fetcher.sample, key, anew=True), load_good)
 
 
 def _follow_collate(fetcher: Fetcher, keys: Keys) -> Maker | None:
-    return find_maker(partial(fetcher.collate, keys), None, Deadline())
+    return find_maker(partial(fetcher.collate, keys), None)
 
 
-def _find_later_maker(builder: SampleBatchBuilder, keys: Sequence[Any], deadline: Deadline) -> tuple[Maker | None, str]:
+def _find_later_maker(builder: SampleBatchBuilder, keys: Sequence[Any]) -> tuple[Maker | None, str]:
     for which, batch in enumerate(collated := builder.collate(keys)):
         if samples.nonfinite_values(batch):
             return builder.ask_loader(which, _follow_collate, keys[which]), "the collate function"
-    maker = find_maker(partial(builder.assemble, collated), None, deadline)
+    maker = find_maker(partial(builder.assemble, collated), None, builder.deadline)
     is_cast = maker is not None and maker.line is None and maker.op == "_to_copy"
     return (None, "its cast to the run's precision") if is_cast else (maker, "a batch transfer hook")

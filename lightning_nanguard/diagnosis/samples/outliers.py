@@ -2,29 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from lightning_nanguard.core import wording
-from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.finding import Finding
 from lightning_nanguard.core.records import Cause, with_facts
 from lightning_nanguard.core.trouble import Outlier
 from lightning_nanguard.diagnosis.experiments.rows import RowSearch, batch_with_rows
-from lightning_nanguard.diagnosis.replay.across_ranks import Answer, ask_every_rank
-from lightning_nanguard.diagnosis.replay.mode import ReplayMode, Vote
-from lightning_nanguard.diagnosis.samples.trial import Fault
+from lightning_nanguard.diagnosis.replay.across_ranks import ask_every_rank
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.runtime import batches
+from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MicroBatch
-from lightning_nanguard.runtime.ranks import Ranks
 
 _FIX = (
     "Look in this batch for a value in the wrong unit, or for a placeholder such as 1e30 that marks a missing one."
     " Fix or drop that sample. If the data is ordinary, lower the learning rate or set `gradient_clip_val`."
 )
-
-
-def _fails(fault: Fault, kept: MicroBatch, vote: Vote | None = None, batch: object = None) -> bool:
-    change = replace(fault.usual, batch=batch)
-    return fault.replayer.run(kept, ReplayMode(fault.deadline, vote), change).failure is not None
 
 
 def describe(outlier: Outlier, are_sound: bool | None) -> Cause:
@@ -38,26 +32,24 @@ def describe(outlier: Outlier, are_sound: bool | None) -> Cause:
     return Cause(phase="outlier", advice=_FIX, _finding=finding)
 
 
-def locate(
-    cause: Cause, fault: Fault, micro_batches: Sequence[MicroBatch], ranks: Ranks, console: Console
-) -> tuple[Cause, int | None]:
+def locate(cause: Cause, replayer: Replayer, step: Sequence[MicroBatch], loop: Loop) -> tuple[Cause, int | None]:
     """Add the rank and the rows to `cause`. Also return which micro-batch has them. All ranks call this together."""
 
-    def search(vote: Vote | None) -> Answer[tuple[Cause, int]]:
-        for place, kept in enumerate(micro_batches if vote is None else ()):
-            if not kept.why_not_replayable() and _fails(fault, kept):
-                found = with_facts(replace(cause, rank=ranks.rank), ("Rank", str(ranks.rank) * (ranks.size > 1)))
-                return Answer((_with_rows(found, fault, kept), place))
-        return Answer()
+    def search(replayer: Replayer) -> tuple[Cause, int] | None:
+        rank = loop.ranks.rank
+        for place, kept in enumerate(step if replayer.vote is None else ()):
+            if not kept.why_not_replayable() and replayer.fails(kept):
+                found = with_facts(replace(cause, rank=rank), ("Rank", str(rank) * (loop.ranks.size > 1)))
+                return _with_rows(found, replayer, kept), place
+        return None
 
-    answers = ask_every_rank(ranks, console, search)
-    return next((answer.value for answer in answers if answer.value), (cause, None))
+    return next(filter(None, ask_every_rank(loop, replayer, search)[0]), (cause, None))
 
 
-def _with_rows(cause: Cause, fault: Fault, kept: MicroBatch) -> Cause:
+def _with_rows(cause: Cause, replayer: Replayer, kept: MicroBatch) -> Cause:
     if (batch := batch_with_rows(kept)) is None:
         return cause
     guess = tuple(sorted(batches.outstanding_rows(batch)))
     rows = RowSearch(batch, [(False, guess)] if guess else [], cured="the gradient is ordinary")
-    rows.run(lambda changed: _fails(fault, kept, batch=changed))
+    rows.run(partial(replayer.fails, kept))
     return with_facts(replace(cause, rows=rows.rows), ("Rows", str(rows)))

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from lightning_nanguard.diagnosis.replay.mode import Deadline, ReplayMode, draws
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode
+from lightning_nanguard.diagnosis.replay.replayer import Replayer
 from lightning_nanguard.diagnosis.samples.builders import BatchBuilder, SampleBatchBuilder
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.micro_batches import MicroBatch
@@ -18,32 +16,22 @@ _OTHER_DRAWS = 5
 _GUESSES_TRIED = 3
 
 
-class _NotesChance(ReplayMode):
-    drew = False
-
-    def call(self, op: Any, args: Any, kwargs: Any, named: dict[str, Any], written: list[Tensor]) -> Any:
-        self.drew |= draws(op, named)
-        return op(*args, **kwargs)
-
-
 class SampleSearch:
-    """`usual` is the kind of replay in which the batch fails."""
+    """`replayer` makes the kind of replay in which the batch fails."""
 
-    def __init__(
-        self, builder: BatchBuilder, replayer: Replayer, kept: MicroBatch, usual: Variation, deadline: Deadline
-    ) -> None:
-        self._builder, self._replayer, self._usual, self._deadline = builder, replayer, usual, deadline
+    def __init__(self, builder: BatchBuilder, replayer: Replayer, kept: MicroBatch) -> None:
+        self._builder, self._replayer = builder, replayer
         self._kept = replace(kept, obstacle="", versions=[])
         self._step_is_random = False
         self.fails_again = True
         """Whether the same samples fail when they are fetched again."""
 
     def fails(self, batch: Any, size: int | None = None, seed: int | None = None) -> bool:
-        change, mode = replace(self._usual, batch=batch, seed=seed), _NotesChance(self._deadline)
-        if change.max_grad_norm is not None and size:  # The mean of fewer samples is noisier.
-            change = replace(change, max_grad_norm=change.max_grad_norm * math.sqrt(self._builder.size / size))
-        failure = self._replayer.run(self._kept, mode, change).failure
-        self._step_is_random |= mode.drew
+        bound, mode = self._replayer.max_grad_norm, ReplayMode()
+        if bound is not None and size:  # The mean of fewer samples is noisier.
+            bound *= math.sqrt(self._builder.size / size)
+        failure = replace(self._replayer, seed=seed, max_grad_norm=bound).run(self._kept, mode, batch).failure
+        self._step_is_random |= mode.drew_random_numbers
         return failure is not None
 
     def run(self, guesses: Iterable[Sequence[int]], is_failing: Callable[[int, Sequence[int]], bool]) -> list[int]:

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_nanguard.core.records import Cause, fold_key
+from lightning_nanguard.core.records import Diagnosis, fold_key
 from lightning_nanguard.diagnosis import findings
-from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective
-from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer, Variation
-from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
+from lightning_nanguard.diagnosis.replay.mode import NeedsCollective
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer
+from lightning_nanguard.diagnosis.samples.builders import BatchBuilder, RowBatchBuilder, SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.search import SampleSearch
-from lightning_nanguard.diagnosis.trace.errors import tracer_for
+from lightning_nanguard.diagnosis.trace.errors import trace
 from lightning_nanguard.runtime import batches, containers
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.data.fetcher import Fetcher
@@ -39,39 +39,37 @@ class EarlierResults:
         return self._verdicts[fields, fails] >= _TRIALS_UNTIL_TRUSTED and not self._verdicts[fields, not fails]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Fault:
     """The fault that a sample may have caused."""
 
+    diagnosis: Diagnosis
     replayer: Replayer
-    deadline: Deadline
-    usual: Variation = field(default_factory=Variation)
-    """The kind of replay in which it shows."""
+    """It makes the kind of replay in which the fault shows."""
     fields: Sequence[str] = ()
     """Those of the batch that are not finite, though they are in healthy batches."""
-    is_input: bool = False
-    """Whether a trace has shown a non-finite value of the batch to be the cause."""
-    cause: Cause | None = None
     is_in_doubt: bool = False
-    """Whether that is presumed, or was traced on another rank."""
+    """Whether the cause is presumed, or was traced on another rank."""
     only_nonfinite: bool = False
     """The weights are in doubt, so a finite sample that fails may well be sound."""
+    is_certain: bool = True
+    """Whether each of the micro-batches is known to fail."""
+    is_fatal: bool = True
+    repairs: bool = False
+    """Whether those that do are to get a `stand_in` with other samples."""
     may_replay: bool = True
+
+    @property
+    def is_input(self) -> bool:
+        return self.diagnosis.cause.phase == "input"
 
 
 class SampleTrial:
-    """`known` are the slots that have caused this very fault before."""
-
-    def __init__(
-        self,
-        builder: SampleBatchBuilder | RowBatchBuilder,
-        kept: MicroBatch,
-        fault: Fault,
-        earlier: EarlierResults,
-        known: Sequence[int] = (),
-    ) -> None:
-        self._builder, self._kept, self._fault, self._earlier, self._known = builder, kept, fault, earlier, known
-        self._search = SampleSearch(builder, fault.replayer, kept, fault.usual, fault.deadline)
+    def __init__(self, builder: BatchBuilder, kept: MicroBatch, fault: Fault, earlier: EarlierResults) -> None:
+        self._builder, self._kept, self._fault, self._earlier = builder, kept, fault, earlier
+        self._search = SampleSearch(builder, fault.replayer, kept)
+        self.known: Sequence[int] = ()
+        """The slots that have caused this very fault before."""
         self._holders: dict[int, Fields] = {}
         """The slots whose samples are not finite in themselves, and in which fields."""
         self.others: list[int] = []
@@ -89,7 +87,7 @@ class SampleTrial:
         if fault.fields:
             self._find_holders()
         trusted = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, fails=True)]
-        certain = sorted({*self._known, *trusted})
+        certain = sorted({*self.known, *trusted})
         if (certain and len(trusted) == len(self._holders)) or not fault.may_replay:
             return certain
         if fault.only_nonfinite and not self._holders:
@@ -97,13 +95,11 @@ class SampleTrial:
         contents = self._contents_if_alone()
         if contents in self._earlier.lone_culprits:
             return [0]
-        is_blind = fault.is_input and not fault.replayer.may_replay
-        traced = [
-            slot for slot, fields in self._holders.items() if (fault.cause and fault.cause._field) in fields or is_blind
-        ]
+        is_blind = fault.is_input and not fault.replayer.runner.may_replay
+        traced = [slot for slot, fields in self._holders.items() if fault.diagnosis.cause._field in fields or is_blind]
         try:
             has_no_peer = len(traced) == self._builder.size and self._builder.without(traced) is None
-            if fault.replayer.may_replay and not fault.replayer.runner.sharded and not has_no_peer:
+            if fault.replayer.runner.may_replay and not fault.replayer.runner.sharded and not has_no_peer:
                 failing = self._search.run(self._guesses(), self._has_this_cause)
                 self.was_chance = not self._search.fails_again
                 self._earlier.lone_culprits.update([contents] if failing and contents is not None else [])
@@ -132,9 +128,9 @@ class SampleTrial:
         builder, batch = self._builder, self._kept.batch
         rows = batches.nonfinite_rows(batch, self._fault.fields)
         for slots in (builder.slots_of(rows), range(builder.size)):  # A collate function may sort its samples.
-            found = {slot: self._fields_of(slot) for slot in slots if slot not in self._known}
+            found = {slot: self._fields_of(slot) for slot in slots if slot not in self.known}
             self._holders = {slot: fields for slot, fields in found.items() if fields}
-            if 0 < len(rows) <= len(self._holders) + len(self._known) or not self._fault.may_replay:
+            if 0 < len(rows) <= len(self._holders) + len(self.known) or not self._fault.may_replay:
                 break
         harmless = [slot for slot, fields in self._holders.items() if self._earlier.always(fields, fails=False)]
         self._holders = {slot: fields for slot, fields in self._holders.items() if slot not in harmless}
@@ -151,32 +147,23 @@ class SampleTrial:
 
     def _guesses(self) -> Iterator[Sequence[int]]:
         builder, fault = self._builder, self._fault
-        first = sorted({*self._known, *self._holders})
+        first = sorted({*self.known, *self._holders})
         yield first
         if builder.size == 1:
             yield [0]
-        elif fault.usual.max_grad_norm is not None:
+        elif fault.replayer.max_grad_norm is not None:
             yield builder.slots_of(batches.outstanding_rows(self._kept.batch))
-        elif not self._kept.why_not_replayable():
-            for rows in self._traced_rows():
+        elif not self._kept.why_not_replayable() and (taint := trace(fault.replayer, self._kept)[1].culprit):
+            for _, rows in sorted(taint.row_guesses, key=lambda guess: (not guess[0], len(guess[1]))):
                 yield sorted({*first, *builder.slots_of(rows)})
-
-    def _traced_rows(self) -> list[tuple[int, ...]]:
-        fault = self._fault
-        tracer = tracer_for(fault.replayer, fault.deadline)
-        fault.replayer.run(self._kept, tracer, replace(fault.usual, batch=None))
-        if (taint := tracer.culprit) is None:
-            return []
-        return [rows for _, rows in sorted(taint.row_guesses, key=lambda guess: (not guess[0], len(guess[1])))]
 
     def _has_this_cause(self, slot: int, suspects: Sequence[int]) -> bool:
         """Where several samples fail, each is traced on its own."""
-        fault, cause = self._fault, self._fault.cause
-        is_plain = slot in self._known or (fault.is_input and slot in self._holders)
-        if (len(suspects) > 1 or fault.is_in_doubt) and cause and (cause.op or fault.is_input) and not is_plain:
+        fault, cause = self._fault, self._fault.diagnosis.cause
+        is_plain = slot in self.known or (fault.is_input and slot in self._holders)
+        if (len(suspects) > 1 or fault.is_in_doubt) and (cause.op or fault.is_input) and not is_plain:
             batch = self._builder.without([other for other in suspects if other != slot])
-            tracer = tracer_for(fault.replayer, fault.deadline)
-            fault.replayer.run(replace(self._kept, obstacle="", versions=[]), tracer, replace(fault.usual, batch=batch))
+            _, tracer = trace(fault.replayer, replace(self._kept, obstacle="", versions=[]), batch)
             if (taint := tracer.culprit) is None:
                 return False
             traced = findings.traced(Failure("loss"), taint, "", 0)
@@ -186,7 +173,7 @@ class SampleTrial:
         return self._is_failing(slot, suspects)
 
     def _is_failing(self, slot: int, suspects: Sequence[int]) -> bool:
-        if slot in self._known:
+        if slot in self.known:
             return True
         if (fields := self._holders.get(slot)) is not None:
             if not self._earlier.always(fields, fails=True):
@@ -195,7 +182,7 @@ class SampleTrial:
             return True
         if self._fault.only_nonfinite or (self._fault.is_input and not self._is_nonfinite_alone(slot)):
             return False
-        is_op = not self._fault.is_input and self._fault.usual.max_grad_norm is None
+        is_op = not self._fault.is_input and self._fault.replayer.max_grad_norm is None
         if is_op and isinstance(self._builder, SampleBatchBuilder) and self._builder.has_passed(slot):
             self.was_healthy_before = True
             return False

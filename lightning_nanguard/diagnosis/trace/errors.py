@@ -1,22 +1,22 @@
 """Ties an exception to a non-finite value: the step raises it again, and no longer does without such values."""
 
+import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_nanguard.core import device_errors
-from lightning_nanguard.diagnosis.replay.errors import came_from_compiled_code, signature
-from lightning_nanguard.diagnosis.replay.mode import Deadline, NeedsCollective, ReplayMode, Vote
-from lightning_nanguard.diagnosis.replay.replayer import Replayer, Variation
+from lightning_nanguard.diagnosis.replay.mode import NeedsCollective, ReplayMode
+from lightning_nanguard.diagnosis.replay.replayer import Failure, Replayer
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import op_name
 from lightning_nanguard.diagnosis.trace.origins import RAISED, Origin, Taint
 from lightning_nanguard.diagnosis.trace.tracer import Tracer
-from lightning_nanguard.runtime import containers, internals, tensors
+from lightning_nanguard.runtime import containers, internals, source, tensors
 from lightning_nanguard.runtime.containers import tensors_in
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
@@ -43,8 +43,8 @@ class ErrorTracer(Tracer):
     It does the same for a result that has left torch as a number or an array.
     """
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         self._last: Taint | None = None
         self.filters: list[Tensor] = []
         """The masks by which it selected, in order."""
@@ -89,10 +89,11 @@ class ErrorTracer(Tracer):
         self.culprit = self._last
 
 
-def tracer_for(replayer: Replayer, deadline: Deadline, vote: Vote | None = None) -> Tracer:
-    """The plain one is faster, and will do for a training step that does not raise."""
+def trace(replayer: Replayer, micro_batch: MicroBatch, batch: Any = None) -> tuple[Failure | None, Tracer]:
+    """The plain tracer is faster, and will do for a training step that does not raise."""
     is_plain = replayer.runner.stage == "train" and not replayer.errors
-    return (Tracer if is_plain else ErrorTracer)(replayer.model, deadline, vote)
+    tracer = (Tracer if is_plain else ErrorTracer)(replayer.state.model)
+    return replayer.run(micro_batch, tracer, batch).failure, tracer
 
 
 def _cleaned(tensor: Tensor, fill: Fill) -> Tensor:
@@ -122,8 +123,8 @@ def _clean_in_place(holder: Any, fill: Fill) -> None:
 class _CleanReplay(ReplayMode):
     """What the step had filtered out stays out. Or a bug in its shapes would seem to be cured."""
 
-    def __init__(self, deadline: Deadline, fill: Fill, filters: list[Tensor]) -> None:
-        super().__init__(deadline)
+    def __init__(self, fill: Fill, filters: list[Tensor]) -> None:
+        super().__init__()
         self._fill, self._filters = fill, iter(filters)
 
     def prepare(self, module_contents: ModuleContents, batch: Any) -> None:
@@ -172,11 +173,7 @@ def may_be_tied(error: Exception) -> bool:
 
 
 def tie(
-    replayer: Replayer,
-    micro_batch: MicroBatch,
-    error: Exception,
-    deadline: Deadline,
-    healthy: Sequence[MicroBatch] = (),
+    replayer: Replayer, micro_batch: MicroBatch, error: Exception, healthy: Sequence[MicroBatch] = ()
 ) -> Tie | None:
     """If a non-finite value caused `error`, have `replayer` count such errors as failures from now on.
 
@@ -185,37 +182,44 @@ def tie(
     """
     if not may_be_tied(error) or micro_batch.why_not_replayable():
         return None
-    this, whole = signature(error), Variation(until_error=True)
+    this, whole = source.signature(error), replace(replayer, until_error=True)
     was_known = this in replayer.errors
     replayer.errors.add(this)
     found = None
     try:
-        result = replayer.run(micro_batch, tracer := ErrorTracer(replayer.model, deadline), whole)
-        if result.failure is not None and tracer.culprit is not None and tracer.culprit.origin.value == RAISED:
-            if healthy and (passed := replayer.run(healthy[-1], ReplayMode(deadline), whole)).failure is None:
-                found = Tie(_FILLS[0], passed.output, result.has_communicated, healthy[-1])
-        elif result.failure is not None and tracer.culprit is not None:
-            found = _find_cure(replayer, micro_batch, deadline, tracer.filters, result.has_communicated)
-        if found is None and result.failure is not None and isinstance(error, ValueError):
+        result = whole.run(micro_batch, tracer := ErrorTracer(replayer.state.model))
+        if result.failure is None:
+            return None
+        has_communicated = bool(result.losses) or replayer.runner.has_synchronized
+        if tracer.culprit is not None and tracer.culprit.origin.value == RAISED:
+            if healthy and (passed := whole.run(healthy[-1])).failure is None:
+                found = Tie(_FILLS[0], passed.output, has_communicated, healthy[-1])
+        elif tracer.culprit is not None:
+            found = _find_cure(whole, micro_batch, tracer.filters, has_communicated)
+        if found is None and isinstance(error, ValueError):
             with internals.distributions_unchecked():
-                failure = replayer.run(micro_batch, ReplayMode(deadline)).failure
+                failure = replayer.run(micro_batch).failure
                 if failure is not None and failure.part != "error":
-                    found = Tie(_FILLS[0], replayer.run(micro_batch, ReplayMode(deadline), whole).output, True)
+                    found = Tie(_FILLS[0], whole.run(micro_batch).output, True)
     except Exception as other:
-        if came_from_compiled_code(error) and not came_from_compiled_code(other):
-            return tie(replayer, micro_batch, other, deadline)
+        if _came_from_compiled_code(error) and not _came_from_compiled_code(other):
+            return tie(replayer, micro_batch, other)
     finally:
         if found is None and not was_known:
             replayer.errors.remove(this)
     return found
 
 
-def _find_cure(
-    replayer: Replayer, micro_batch: MicroBatch, deadline: Deadline, filters: list[Tensor], has_communicated: bool
-) -> Tie | None:
+def _came_from_compiled_code(error: BaseException) -> bool:
+    """Then it has another line in eager mode, and an `assert` has another type."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(mark in file for file in files for mark in ("inductor", "_functorch", "<eval_with_key"))
+
+
+def _find_cure(replayer: Replayer, kept: MicroBatch, filters: list[Tensor], has_communicated: bool) -> Tie | None:
     for fill in _FILLS:
         try:
-            result = replayer.run(micro_batch, _CleanReplay(deadline, fill, filters), Variation(until_error=True))
+            result = replayer.run(kept, _CleanReplay(fill, filters))
         except NeedsCollective:  # It got further than the step did.
             return Tie(fill, None, has_communicated)
         except Exception:

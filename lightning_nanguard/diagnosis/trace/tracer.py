@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_nanguard.diagnosis.replay.mode import ReplayMode, draws, is_collective
+from lightning_nanguard.diagnosis.replay.mode import ReplayMode, is_collective
 from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, storage_of
 from lightning_nanguard.diagnosis.trace import values
 from lightning_nanguard.diagnosis.trace.calls import BadInput, Call, op_name
@@ -35,8 +35,8 @@ class Tracer(ReplayMode):
     It keeps no dense tensor alive but those of the batch.
     """
 
-    def __init__(self, model: nn.Module, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
         self._model = model
         self._sites = Sites(model)
         self._nodes = Nodes(self._sites)
@@ -52,7 +52,6 @@ class Tracer(ReplayMode):
         """The first non-finite value that this rank handed to a collective."""
         self.culprit: Taint | None = None
         """That of the result which was blamed."""
-        self.drew_random_numbers = False
         self.near_limit: set[str] = set()
         """The modules in which an fp16 result rose to within 4 times of the limit."""
 
@@ -97,7 +96,7 @@ class Tracer(ReplayMode):
             return self._with_rows(target.taint(found.word(nan), nan), tensor)
         # What no op of the replay made is from the batch or the model, or else a global or a NumPy array.
         source, name = self._known.get(_key(tensor), _FROM_OUTSIDE)
-        if name is None and self.communicates and self._sites.here().line is None:
+        if name is None and self.vote is not None and self._sites.here().line is None:
             source = "remote"  # The backend copies a collective's result out of a tensor of its own.
         columns = samples.columns(self._fields[name], most_dims=3) if source == "input" and name else ""
         origin = Origin(source, self._order, found.word(nan), name=name, columns=columns)
@@ -109,7 +108,6 @@ class Tracer(ReplayMode):
         node = self._nodes.running()
         if node is None or torch.is_grad_enabled():
             self._nodes.note(name, node)
-        self.drew_random_numbers |= draws(op, named)
         if is_collective(op):
             return self._communicate(op, args, kwargs)
         unread: tuple[str, ...] = ("out", "self") if _IGNORES_SELF.fullmatch(name) else ("out",)
