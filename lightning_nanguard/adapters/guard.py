@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from lightning_nanguard.core import config
-from lightning_nanguard.core.formats import callback_state, run_state
+from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.policy import Policy, replaces_samples
 from lightning_nanguard.core.records import Incident, Stats
@@ -59,14 +59,14 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, incidents and any cut of the learning rate, as plain data."""
-        return callback_state.to_dict(self._history) | {"policy": run_state.to_dict(self._run)}
+        return callback_state.to_dict(self._history) | {"policy": callback_state.policy_to_dict(self._run)}
 
     def _latest_history(self) -> RunHistory:
         return self._history
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self._history = callback_state.from_dict(state_dict)
-        self._run = run_state.from_dict(state_dict.get("policy", {}))
+        self._run = callback_state.policy_from_dict(state_dict.get("policy", {}))
         self._history.bad_samples.give_new_chance()
 
     def _reset(self) -> None:

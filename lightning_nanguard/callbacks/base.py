@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_nanguard.adapters.lightning import crashes, internals, namespaces
+from lightning_nanguard.adapters.lightning import internals, namespaces
 from lightning_nanguard.adapters.lightning.fit import GuardedFit, MonitoredFit
+from lightning_nanguard.adapters.lightning.loggers import record_outside_fit
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
@@ -107,7 +108,7 @@ class StepCallback(Callback, Generic[Fit]):
     @override
     def on_sanity_check_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._speaks_for(trainer):
-            crashes.record(trainer, self._history, None)
+            record_outside_fit(trainer, self._history, None)
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -150,7 +151,7 @@ class StepCallback(Callback, Generic[Fit]):
         if fit is not None:
             fit.finish(exception)
         elif self._speaks_for(trainer):
-            crashes.record(trainer, self._history, exception)
+            record_outside_fit(trainer, self._history, exception)
 
     def _speaks_for(self, trainer: pl.Trainer) -> bool:
         """One record is enough, and a guard or a monitor that is attached to the fit has written its own."""

@@ -52,13 +52,6 @@ class KeepInFloat32(Callback):
             selected |= dict.fromkeys(part for module in matches for part in _callable_parts(module))
         return list(selected)
 
-    def _apply(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
-        if self._applied is None:
-            selected = self._select(model)
-            self._applied = ExitStack()
-            for module in selected:
-                precision.run_in_float32(self._applied, module, trainer.strategy.root_device.type)
-
     def _remove(self) -> None:
         if self._applied is not None:
             self._applied.close()
@@ -76,7 +69,10 @@ class KeepInFloat32(Callback):
     # The modules may be built as late as `configure_model`, so they are looked up when they are first needed.
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._apply(trainer, pl_module)
+        if self._applied is None:
+            selected, self._applied = self._select(pl_module), ExitStack()
+            for module in selected:
+                precision.run_in_float32(self._applied, module, trainer.strategy.root_device.type)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 

@@ -14,7 +14,7 @@ from lightning_nanguard.adapters.lightning.loaders import LoaderTracker
 from lightning_nanguard.callbacks.base import StepCallback, runs_on_xla
 from lightning_nanguard.core import config
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.formats import run_state
+from lightning_nanguard.core.formats import callback_state
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Incident, Stage
 from lightning_nanguard.core.samples import SampleId
@@ -133,14 +133,14 @@ class NanGuardCallback(Guard, StepCallback[GuardedFit]):
         self._latest_history()
         return super().__getstate__() | {
             "_config": self._config.model_dump(),
-            "_policy": run_state.to_dict(self._run),
+            "_policy": callback_state.policy_to_dict(self._run),
             "_run": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_sample_id": None, "_spawned_state": ""} | state)
         self._config = config.Config.model_validate(state["_config"])
-        self._run = run_state.from_dict(vars(self).pop("_policy"))
+        self._run = callback_state.policy_from_dict(vars(self).pop("_policy"))
 
     @override
     def _attach(self, trainer: pl.Trainer) -> GuardedFit | None:

@@ -99,8 +99,14 @@ def opened(path: str, mode: Literal["rb", "wb"]) -> BinaryIO:
     return file
 
 
-def write(path: str, text: str) -> None:
+@contextmanager
+def created(path: str) -> Iterator[BinaryIO]:
     with whole(path) as partial, opened(partial, "wb") as file:
+        yield file
+
+
+def write(path: str, text: str) -> None:
+    with created(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 

@@ -19,6 +19,7 @@ from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.engine.step import Phase, Step
 from lightning_nanguard.engine.trouble import TroubleHandler
 from lightning_nanguard.engine.updates import Updates
+from lightning_nanguard.recovery import scale
 from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop
 
@@ -59,14 +60,14 @@ class Engine(Stages):
             if self.snapshots.is_due() and not self.policy.is_waiting:
                 self._take_snapshot()
             self.before_step.capture()
-        self.recovery.rates.apply(self.policy.lr_factor)
+        self.recovery.rates.renew()
         self.step.phase = Phase.OPEN
         self.step.batches += 1
 
     def record(self, arguments: tuple[Any, ...], source: Source | None) -> tuple[Any, ...]:
         """Keep the step's arguments for a replay, and return those to call it with. The first is the batch."""
         self.step.position = self.loop.position()
-        self.recovery.rates.apply(self.policy.lr_factor)  # A hook may have set the rate, and the step may log it.
+        self.recovery.rates.renew()  # A hook may have set the rate, and the step may log it.
         return self.recorder.record(self.step.micro_batches, self.step.position, arguments, source)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -107,7 +108,8 @@ class Engine(Stages):
             self.loop.state.zero_grad()
         elif plan.verdict is Verdict.OVERFLOW and self.config.intervenes:
             self.before_step.restore_communication_memory()
-            self.recovery.clamp_scale()
+            if (scaler := self.loop.state.scaler) is not None:
+                scale.clamp(scaler, self.config.min_loss_scale)
         trouble = self.handler.gather(reading, plan) if plan.is_trouble else None
         self._count(step, reading, plan)
         try:
@@ -138,7 +140,8 @@ class Engine(Stages):
         if policy.state.lr_factor != lr_factor:
             monitor.notices.lifted_cut(monitor.step_number, policy.lr_factor)
             self.handler.publish_rollbacks()
-        self.recovery.rates.apply(policy.lr_factor)
+            self.recovery.rates.apply(policy.lr_factor)
+        self.recovery.rates.renew()
 
     def close_step(self) -> None:
         """Also for a loop that drops what has accumulated."""
@@ -151,7 +154,7 @@ class Engine(Stages):
 
     def judge_so_far(self) -> None:
         """Where no optimizer has asked to step, a bad buffer or loss is all that there is to go by."""
-        reading = self.meter.read(self.loop.step_number(), self.step.losses, None, self.step.error is not None)
+        reading = self.meter.read(self.step.losses, None, self.step.error is not None)
         if as_measured(reading).verdict is Verdict.FAULT:
             self.step.add(reading, fault(self.config))
         self.updates.undo()
@@ -174,7 +177,8 @@ class Engine(Stages):
         if cut := self.recovery.describe_cut(goes_on=True, advises=False):
             self.loop.console.say(f"NanGuard: this run had been rolled back.{cut}")
         self.monitor.step_number = self.loop.step_number()
-        if (scales := self.recovery.restart_collapsed_scale()) is not None:
+        scaler = self.loop.state.scaler if self.config.intervenes else None
+        if scaler is not None and (scales := scale.restart_if_collapsed(scaler, self.config.min_loss_scale)):
             self.monitor.notices.restarted_scale(*scales)
         self.state_check.note_placeholders()
         if (state := self.state_check.find()) is not None:
@@ -223,7 +227,7 @@ class Engine(Stages):
         """Return whether the state was finite."""
         self.put_back_buffers()
         if self.step.losses:
-            reading = self.meter.read(self.loop.step_number(), self.step.losses, None, self.step.error is not None)
+            reading = self.meter.read(self.step.losses, None, self.step.error is not None)
             if reading.buffers:  # The step is lost. It is undone now, and skipped when it comes.
                 self.step.add(reading, fault(self.config))
             elif reading.bad_loss and self.config.intervenes:  # The gradients will show whether that is harmless.
@@ -276,7 +280,7 @@ class Engine(Stages):
             self.incidents.save()
             self.monitor.flush(self.status, error)
             if not self.policy.trains:
-                self.monitor.notices.scan_totals(self.status, self.dirpath)
+                self.monitor.notices.scan_totals(self.status, self.incidents.dirpath)
             elif self.status != "failed":
                 self.monitor.notices.totals(self.status)
         self.recovery.rates.apply(1)

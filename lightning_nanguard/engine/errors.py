@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_nanguard.core import wording
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
-from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite, may_be_tied
+from lightning_nanguard.diagnosis.trace.errors import Tie, may_be_tied
 from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.engine.step import Phase
 from lightning_nanguard.engine.trouble import TroubleHandler
@@ -100,9 +100,7 @@ class Errors:
     @torch.compiler.disable
     def _run_again(self, tie: Tie, step: Wrapper, arguments: tuple[Any, ...]) -> Any:
         """The other ranks go on with the step, so this one has to as well. All of them then skip it."""
-        fresh = containers.map_tensors((tie.other or self._stages.step.micro_batches[-1]).batch, tensors.fresh_copy)
-        with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
-            return step(fresh, *arguments[1:])
+        return tie.run(step, self._stages.step.micro_batches[-1], *arguments[1:])
 
 
 def unknown(tensor: Tensor) -> Tensor:

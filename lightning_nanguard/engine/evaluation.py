@@ -5,27 +5,31 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from lightning_nanguard.core import files, tags, wording
+from lightning_nanguard.core import tags, wording
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.formats import events
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Cause, Diagnosis, Incident, Outcome, with_facts
 from lightning_nanguard.core.trouble import Position, Reading, Trouble
 from lightning_nanguard.diagnosis.evaluation import EvaluationDiagnoser
+from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents
 from lightning_nanguard.diagnosis.trace.errors import Tie
+from lightning_nanguard.engine.errors import unknown
+from lightning_nanguard.engine.stages import Stages
 from lightning_nanguard.reporting.incidents import Incidents
 from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime import batches, containers, results, tensors
 from lightning_nanguard.runtime.data.loaders import Source
 from lightning_nanguard.runtime.loop import Loop
 from lightning_nanguard.runtime.micro_batches import MicroBatch, Recorder
-from lightning_nanguard.runtime.patching import nothing
+from lightning_nanguard.runtime.patching import Wrapper, nothing
 from lightning_nanguard.runtime.runner import StepRunner
+from lightning_nanguard.runtime.state import LoggedValues
 from lightning_nanguard.runtime.step_state import StepState
 
 _LOGGED = ("evaluation_faults", "left_out_samples")
@@ -43,32 +47,10 @@ _TOO_MANY = Outcome("warn", "Left the values as they are, since over half of the
 _RAISED = Outcome("warn", "Raised the exception.", is_notable=True)
 
 
-@dataclass(frozen=True)
-class Reports:
-    """Where the faults go."""
-
-    incidents: Incidents
-    timeline: Timeline | None
-    step: int
-    """On the loggers' axis."""
-
-    @classmethod
-    def outside_fit(
-        cls, config: Config, loop: Loop, history: RunHistory, notify: Callable[[Incident], None]
-    ) -> "Reports":
-        """All ranks call this together."""
-        run_id, timeline = uuid.uuid4().hex[:12], None
-        dirpath = loop.ranks.broadcast(config.folder or files.join(loop.log_dir(run_id), "nanguard"))
-        if loop.loggers.has_tensorboard:
-            timeline = Timeline(Records(loop.loggers, run_id, history.lineage, loop.step_number()), history, {})
-            timeline.set_parameters([])
-        return cls(Incidents(loop, history, dirpath, timeline, notify), timeline, loop.step_number())
-
-
 class EvaluationGuard:
     """Lives for one loop. Ranks may have unequal numbers of batches, so they meet only in `finish`.
 
-    Without `before_step` it only reports. `lengths` counts each loader's batches.
+    It can leave a batch out only of the values `logged` within a fit. `lengths` counts each loader's batches.
     With `is_quiet` it reports only an exception that it lets go.
     """
 
@@ -78,18 +60,31 @@ class EvaluationGuard:
         loop: Loop,
         runner: StepRunner,
         history: RunHistory,
-        reports: Reports,
-        before_step: StepState | None,
+        notify: Callable[[Incident], None],
+        fit: Stages | None,
+        logged: LoggedValues | None,
         lengths: Sequence[float],
         is_quiet: bool,
     ) -> None:
-        self._before_step, self._is_quiet, self._catches_errors = before_step, is_quiet, config.catch_errors
+        if fit is not None:
+            self._incidents, self._step = fit.incidents, fit.monitor.step_number
+        else:
+            run_id, self._step, timeline = uuid.uuid4().hex[:12], loop.step_number(), None
+            if loop.loggers.has_tensorboard:
+                timeline = Timeline(Records(loop.loggers, run_id, history.lineage, self._step), history, {})
+            self._incidents = Incidents(loop, history, config.folder, run_id, timeline, notify)
+        self._status, self._is_quiet, self._catches_errors = (
+            "running" if fit else "finished",
+            is_quiet,
+            config.catch_errors,
+        )
+        self.leaves_out = logged is not None and config.intervenes and config.on_bad_samples != "skip_step"
+        self._before_step = StepState(loop.state, loop.console, logged) if self.leaves_out else None
         self._lengths, self._failed = lengths, Counter[int]()
         self.has_left_out = False
-        self._loop, self._history, self._reports, self._stage = loop, history, reports, runner.stage
-        replays = config.diagnose and runner.stage == "validate"
-        self._recorder = Recorder(loop.state, loop.console, for_replay=replays)
-        self._diagnoser = EvaluationDiagnoser(config, loop, runner, history, before_step)
+        self._loop, self._history, self._stage = loop, history, runner.stage
+        self._recorder = Recorder(loop.state, loop.console, for_replay=config.diagnose and runner.may_replay)
+        self._diagnoser = EvaluationDiagnoser(config, loop, runner, history, self._before_step)
         self._kept: deque[MicroBatch] = deque(maxlen=1)
         self._waiting: list[tuple[Diagnosis, Outcome]] = []
         self._spoiled_metrics: set[str] = set()
@@ -132,7 +127,7 @@ class EvaluationGuard:
                 cause = self._diagnoser.explain(bad, self._recorder.nonfinite_fields([kept]), kept)
                 diagnosis, outcome = self._judge(cause, loader, may_leave_out=any(map(results.is_averaged, bad)))
                 if outcome.left_out:
-                    self.undo()
+                    self._undo()
                 else:  # They stay NaN from here on.
                     self._spoiled_metrics.update(filter(results.is_state, bad))
                 self._queue(diagnosis, outcome)
@@ -140,8 +135,8 @@ class EvaluationGuard:
             for part in kept.source.known_parts if kept.source and not found else ():
                 part.loader.mark_good(part.keys or (), self._stage)
 
-    def catch(self, error: Exception, loader: int | None, may_rerun: bool) -> tuple[MicroBatch, Tie] | None:
-        """Leave out a batch that makes the step raise whatever the weights, and return it.
+    def catch(self, error: Exception, loader: int | None, may_rerun: bool) -> Tie | None:
+        """Leave out a batch that makes the step raise whatever the weights. Its output is then a `stand_in`.
 
         If the exception has to go on its way, put the report on it. The other ranks are elsewhere.
         """
@@ -155,7 +150,7 @@ class EvaluationGuard:
             if tie and outcome.left_out and self._before_step:
                 self._before_step.restore_metrics()  # The step is run again to its end.
                 self._queue(diagnosis, outcome)
-                return kept, tie
+                return tie
             with self._loop.ranks.alone():
                 error.add_note(str(self._report(diagnosis, _RAISED)))
                 self._write("failed")
@@ -177,7 +172,14 @@ class EvaluationGuard:
         self._diagnoser.end_with_the_real_step(kept)
         return diagnosis, outcome
 
-    def undo(self, restore_more: Callable[[], None] = nothing) -> None:
+    def stand_in(self, step: Wrapper, tie: Tie) -> Any:
+        """An output of the usual form that is all NaN. Running the step also makes the collectives that it owes."""
+        (kept,), contents = self._kept, ModuleContents(self._loop.state.model)
+        output = tie.run(step, kept, *kept.arguments)
+        self._undo(contents.restore)
+        return containers.map_tensors(output, unknown)
+
+    def _undo(self, restore_more: Callable[[], None] = nothing) -> None:
         """Take the present batch out of the logged means and the metrics."""
         assert self._before_step is not None
         with self._before_step.keeping_list_lengths() if self._loop.ranks.size > 1 else nullcontext():
@@ -194,7 +196,7 @@ class EvaluationGuard:
         which = None if loader is None else f"dataloader_idx {loader}"
         return Diagnosis(with_facts(cause, ("Loader", which)), position, stage=self._stage)
 
-    def finish(self, aggregates: Mapping[str, Tensor], position: Position, status: str) -> None:
+    def finish(self, aggregates: Mapping[str, Tensor], position: Position) -> None:
         """`aggregates` are the logged values of the whole loop. All ranks call this together."""
         self._report_waiting()
         if not self._faults:
@@ -204,8 +206,8 @@ class EvaluationGuard:
                     self._waiting.append((self._diagnosis(cause, position, None), _ONLY_REPORTED))
             self._report_waiting(limit=1)
         if self._faults:
-            self._write(status)
-            if status == "finished":
+            self._write(self._status)
+            if self._status == "finished":
                 self._loop.console.warn(f"`{self._stage}` had {wording.count(self._faults, 'fault')}.")
                 self._loop.loggers.close()
 
@@ -219,20 +221,17 @@ class EvaluationGuard:
     def _report(self, diagnosis: Diagnosis, outcome: Outcome) -> Incident:
         self._faults += 1
         self._history.evaluation_faults += 1
-        if self._reports.timeline:
-            self._reports.timeline.mark(self._reports.step, events.EVALUATION)
-        trouble = Trouble(reading=Reading())
-        return self._reports.incidents.report(diagnosis, trouble, outcome, self._reports.step)
+        if self._incidents.timeline:
+            self._incidents.timeline.mark(self._step, events.EVALUATION)
+        return self._incidents.report(diagnosis, Trouble(reading=Reading()), outcome, self._step)
 
     def _write(self, status: str) -> None:
-        reports, totals = self._reports, self._history.totals
-        reports.incidents.save()
-        self._loop.loggers.scalars(
-            reports.step, {tags.SCALARS + name: float(totals[name]) for name in _LOGGED if totals[name]}, {}
-        )
-        if reports.timeline:
+        self._incidents.save()
+        counts = {tags.SCALARS + name: float(count) for name in _LOGGED if (count := self._history.totals[name])}
+        self._loop.loggers.scalars(self._step, counts, {})
+        if self._incidents.timeline:
             with self._loop.console.attempt("write the NanGuard tab's data"):
-                reports.timeline.flush(status)
+                self._incidents.timeline.flush(status)
 
 
 def _size_of(kept: MicroBatch) -> int:

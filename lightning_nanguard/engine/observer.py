@@ -47,7 +47,7 @@ class Observer:
             self._catch_up()
             loop = self._loop
             losses, weight = self._step.take_losses(loop.accumulation() if loop.runner.automatic else None)
-            self._readings.append(self._meter.read_later(loop.step_number(), losses, optimizer, weight))
+            self._readings.append(self._meter.read_later(losses, optimizer, weight))
 
     def end_batch(self) -> None:
         if self._step.end_batch():

@@ -38,13 +38,12 @@ class Stages:
         self.snapshots = Snapshots(config, loop, self.before_step.attributes)
         self.recovery = Recovery(loop, history, policy, self.snapshots, self.state_check.find)
 
-        self.dirpath = dirpath = loop.ranks.broadcast(
-            config.folder or files.join(loop.log_dir(self.monitor.fit_id), "nanguard")
+        self.incidents = Incidents(
+            loop, history, config.folder, self.monitor.fit_id, self.monitor.timeline, notify, policy.trains
         )
-        self.incidents = Incidents(loop, history, dirpath, self.monitor.timeline, notify, policy.trains)
         folder = loop.checkpoints.folder if policy.trains else None
         beside_checkpoints = folder and files.join(folder, "reproductions")
-        for_reproductions = beside_checkpoints if config.save_reproductions is None else dirpath
+        for_reproductions = beside_checkpoints if config.save_reproductions is None else self.incidents.dirpath
         self.diagnoser = Diagnoser(
             policy, loop, history, self.before_step, self.recorder, for_reproductions, self.snapshots.at_newest
         )

@@ -156,7 +156,8 @@ class TroubleHandler:
             return ""
         if point is not self._good:
             present, state.levels, state.was_told = state.levels, point.levels, False
-            with self._loop.state.rngs().kept(), snapshots.lent(point):  # A checkpoint's hooks are the user's code.
+            # A checkpoint's hooks are the user's code, and may draw random numbers.
+            with self._loop.state.rngs().kept(), snapshots.swapped_in(point, whole=True, with_optimizers=True):
                 path = self._loop.checkpoints.write(f"good-step={point.step}-{self._monitor.fit_id[:6]}")
             state.levels, state.was_told = present, True
             if path is None:

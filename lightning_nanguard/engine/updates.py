@@ -1,7 +1,7 @@
 """Judges each update. It skips one by never entering it, which holds for any optimizer and any clipping."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -106,22 +106,25 @@ class Updates:
             return
         update.is_in_hooks = False
         self._loop.signals.hold()  # Until the end of the batch, so that no handler runs between the collectives.
-        # A step that raised on one of several ranks is running again, under a mode that hides NaNs.
-        with nullcontext() if step.error is None else internals.unseen_by_modes():
-            self._follow(update, self._plan(optimizer, clipping, is_trial=update.calls > 1))
+        if step.error is None:
+            plan = self._plan(optimizer, clipping, is_trial=update.calls > 1)
+        else:  # A step that raised on one of several ranks is running again, under a mode that hides NaNs.
+            with internals.unseen_by_modes():
+                plan = self._plan(optimizer, clipping, is_trial=update.calls > 1)
+        self._follow(update, plan)
         if clipping is not None:
             clipping.apply()
             step.was_clipped = True
-            if clipping.may_spoil and (reading := stages.meter.read(self._loop.step_number(), [], optimizer)).gradients:
+            if clipping.may_spoil and (reading := stages.meter.read([], optimizer)).gradients:
                 if step.plan.is_applied:
                     step.add(reading, fault(stages.config)._replace(by_clipping=True))
                 self._follow(update, step.plan)
-        stages.recovery.rates.apply(stages.policy.lr_factor)  # The step or a hook may have set the rate.
+        stages.recovery.rates.renew()  # The step or a hook may have set the rate.
 
     def _plan(self, optimizer: Optimizer, clipping: Clipping | None, is_trial: bool) -> Plan:
         stages, loop, step = self._stages, self._loop, self._stages.step
         losses, weight = step.take_losses(loop.accumulation() if loop.runner.automatic else None)
-        reading = stages.meter.read(loop.step_number(), losses, optimizer, step.error is not None, weight)
+        reading = stages.meter.read(losses, optimizer, step.error is not None, weight)
         if stages.meter.weights is not stages.known_weights:
             stages.refresh()
         if step.plan.undo:  # After a fault, none of the step's other optimizers steps.

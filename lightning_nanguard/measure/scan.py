@@ -23,7 +23,7 @@ class Scan:
 
     def __init__(self, like: Sequence[Tensor], device: torch.device, is_whole: bool = True) -> None:
         """`is_whole` says that they are no shards."""
-        self._device = device
+        self._device, self._is_on_host = device, device.type == "cpu"
         kinds = {(tensor.device, tensor.dtype, is_whole and tensors.is_plain(tensor)) for tensor in like}
         self._are_alike = any(kinds == {(device, dtype, True)} for dtype in _FLOATS)
         is_for_blas = self._are_alike and kinds == {(torch.device("cpu"), torch.float32, True)}
@@ -44,16 +44,13 @@ class Scan:
             if (tensor := items[index]) is not None and tensor.is_contiguous():
                 large[index], items[index] = (flat := tensor.view(-1)).dot(flat).item(), None
         present = [item for item in items if item is not None]
-        norms = list(internals.norms(present, torch.float32)) if present else []
+        norms = iter(internals.norms(present, torch.float32) if present else ())
+        if self._is_on_host:
+            return [large.get(at, 0.0) if item is None else next(norms).item() ** 2 for at, item in enumerate(items)]
         if len(present) < len(items):
-            zero, found = torch.zeros((), dtype=torch.float32, device=self._device), iter(norms)
-            norms = [zero if item is None else next(found) for item in items]
-        if not (stacked := torch.stack(norms)).is_cpu:
-            return stacked.detach().square_()
-        on_host = [norm * norm for norm in stacked.tolist()]
-        for index in large:
-            on_host[index] = large[index]
-        return on_host
+            zero = torch.zeros((), dtype=torch.float32, device=self._device)
+            norms = iter([zero if item is None else next(norms) for item in items])
+        return torch.stack(list(norms)).detach().square_()
 
 
 def to_host(parts: Sequence[Squares]) -> list[list[float]]:

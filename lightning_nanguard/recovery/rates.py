@@ -34,8 +34,12 @@ class RateCut:
     def _groups(self) -> list[_Group]:
         return [group for optimizer in self._state.optimizers for group in optimizer.param_groups]
 
+    def renew(self) -> None:
+        """Take in any rate that other code has set since."""
+        if self._factor != 1:
+            self.apply(self._factor)
+
     def apply(self, factor: float) -> None:
-        """Calling this again takes in any rate that has been set since."""
         if factor == 1 == self._factor:
             return
         self._lift()
@@ -62,7 +66,7 @@ class RateCut:
             yield
         finally:
             self._is_lifted = was_lifted
-            self.apply(self._factor)
+            self.renew()
 
     def _patch(self, owners: list[Any]) -> None:
         if owners == self._patched:

@@ -14,6 +14,11 @@ def set_to(scaler: GradScaler, scale: float) -> None:
     scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
 
 
+def clamp(scaler: GradScaler, floor: float) -> None:
+    if scaler.get_scale() < floor:
+        set_to(scaler, floor)
+
+
 def restart_if_collapsed(scaler: GradScaler, floor: float) -> tuple[float, float] | None:
     """Restart a scale that has already collapsed, and return it with the new one. It would take ages to regrow."""
     scale = scaler.get_scale()

@@ -39,18 +39,19 @@ class Incidents:
         self,
         loop: Loop,
         history: RunHistory,
-        dirpath: str,
+        folder: str | None,
+        run_id: str,
         timeline: Timeline | None,
         notify: Callable[[Incident], None],
         acts: bool = True,
     ) -> None:
-        """A scan does not act on its incidents, and prints them at its end."""
-        self._acts = acts
+        """`folder` is the user's, if they have given one. A scan does not act, and prints its incidents at its end."""
+        self.dirpath = loop.ranks.broadcast(folder or files.join(loop.log_dir(run_id), "nanguard"))
         self._ranks, self._console, self._loggers = loop.ranks, loop.console, loop.loggers
-        self._history, self._dirpath, self._timeline, self._notify = history, dirpath, timeline, notify
+        self._history, self.timeline, self._notify, self._acts = history, timeline, notify, acts
         self._unsaved: dict[str, Incident] = {}
         self._opened = 0
-        self.samples = SampleList(loop, history, dirpath)
+        self.samples = SampleList(loop, history, self.dirpath)
         for incident in history.incidents if loop.ranks.rank == 0 else ():
             _read_back(incident)
 
@@ -119,8 +120,8 @@ class Incidents:
         health.note_first_trouble(occurrence.step, headline)
         if occurrence.action in ("rollback", "halt"):
             health.note_restore(occurrence.step, headline)
-        if self._timeline:
-            self._timeline.add_event(incident, occurrence)
+        if self.timeline:
+            self.timeline.add_event(incident, occurrence)
 
     def _open(self, incident: Incident, reproduction: str | None) -> None:
         """Keep and report a new incident. The file `reproduction` gets its real name, in the folder where it is."""
@@ -128,8 +129,8 @@ class Incidents:
         dropped = self._history.add(incident)
         path = None
         if self._ranks.rank == 0:
-            with self._console.attempt(f"write to {self._dirpath}"):
-                incident.path = files.join(self._dirpath, incidents.name(incident))
+            with self._console.attempt(f"write to {self.dirpath}"):
+                incident.path = files.join(self.dirpath, incidents.name(incident))
                 with files.whole(incident.path) as partial:
                     if reproduction is not None:
                         self._keep_reproduction(incident, reproduction, partial)
@@ -145,7 +146,7 @@ class Incidents:
             self._say(incident, f"NanGuard: {finding_of(incident.cause).headline} See {incident.path}")
 
     def _keep_reproduction(self, incident: Incident, file: str, own_folder: str) -> None:
-        if file == files.join(self._dirpath, posixpath.basename(file)):
+        if file == files.join(self.dirpath, posixpath.basename(file)):
             files.rename(file, files.join(own_folder, incidents.REPRODUCTION))
         else:
             incident._reproduction = files.join(posixpath.dirname(file), f"{incidents.name(incident)}.pt")
@@ -155,7 +156,7 @@ class Incidents:
         self._unsaved.pop(incident._id, None)
         with self._console.attempt("remove an old incident"):
             # A folder from before a resume, or one with a reproduction, is not this fit's to remove.
-            ours = incident.path == files.join(self._dirpath, incidents.name(incident))
+            ours = incident.path == files.join(self.dirpath, incidents.name(incident))
             ours = ours and incident._reproduction is None
             if incident.path and ours and not files.exists(files.join(incident.path, incidents.REPRODUCTION)):
                 files.remove(incident.path)
@@ -188,15 +189,15 @@ class Incidents:
         step = incident._latest.step if incident._latest else incident._step
         text = wording.printable(str(without_private_data(incident)))
         self._loggers.text(tags.INCIDENT_TEXT + incidents.name(incident), text, step)
-        if self._timeline:
-            self._timeline.add_incident(incident)
+        if self.timeline:
+            self.timeline.add_incident(incident)
 
     def save(self) -> None:
         """Bring the counts and actions that have changed to the disk and to the loggers."""
         for incident in self._unsaved.values():
             self._show(incident)
             if self._ranks.rank == 0 and incident.path is not None:
-                with self._console.attempt(f"write to {self._dirpath}"):
+                with self._console.attempt(f"write to {self.dirpath}"):
                     incidents.write(incident.path, incident)
         self._unsaved.clear()
         self.samples.save()

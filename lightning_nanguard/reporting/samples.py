@@ -55,11 +55,3 @@ class SampleList:
             with self._console.attempt(f"write to {self._dirpath}"):
                 bad_samples.write(self._dirpath, samples)
             self._saved_changes, self._saved_at = samples.changes, time.monotonic()
-
-
-def describe_totals(history: RunHistory) -> str:
-    """To follow the run's other totals."""
-    if not (replaced := history.replaced_samples):
-        return ""
-    share = replaced / max(history.samples, replaced)
-    return f" Good samples stood in for {replaced:,} of the {history.samples:,} that were drawn ({share:.1%})."

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_nanguard.runtime import internals, optimizers, tensors
+from lightning_nanguard.runtime.containers import SCALARS
 from lightning_nanguard.runtime.state import TrainingState
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({list, tuple, dict, defaultdict, deque})
 _ITEMS_FOLLOWED, _ITEMS_COPIED = 8, 1000
 _BYTES_COPIED = 16 * 2**20
@@ -47,7 +47,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _is_data(value: Any) -> bool:
     kind = type(value)
-    return kind in _SCALARS or kind in _CONTAINERS or (isinstance(value, Tensor) and kind is not nn.Parameter)
+    return kind in SCALARS or kind in _CONTAINERS or (isinstance(value, Tensor) and kind is not nn.Parameter)
 
 
 def _is_nonfinite(value: Any) -> bool:
@@ -125,7 +125,7 @@ class _Module:
             return False
         if not all(map(operator.is_, map(table.get, self._keys), self._captured)):
             return False
-        return not any(map(_Part.has_changed, chain.from_iterable(self._parts.values())))
+        return not self._parts or not any(map(_Part.has_changed, chain.from_iterable(self._parts.values())))
 
     def capture(self) -> None:
         if not self._is_as_captured():
@@ -137,7 +137,7 @@ class _Module:
             self._parts = {
                 key: [unchanged.get(id(part)) or _Part(part) for part in _parts(value)]
                 for key, value in self._values.items()
-                if type(value) not in _SCALARS
+                if type(value) not in SCALARS
             }
         self._buffers = self._buffer_marks() if self._buffer_table else []
         if self.has_extra_state:

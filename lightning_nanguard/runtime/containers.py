@@ -20,7 +20,7 @@ Path = tuple[Any, ...]
 _MAX_DEPTH = 8
 _MAX_ITEMS = 10_000
 _MUTABLE = (list, dict, deque, OrderedDict, defaultdict)
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Opaque:
@@ -55,10 +55,10 @@ def attributes(value: object) -> dict[str, Any]:
 def children(value: Any) -> list[tuple[Any, Any]]:
     kind = type(value)
     if kind is list or kind is tuple:
-        return list(enumerate(value)) if len(value) <= _MAX_ITEMS and not _SCALARS.issuperset(map(type, value)) else []
+        return list(enumerate(value)) if len(value) <= _MAX_ITEMS and not SCALARS.issuperset(map(type, value)) else []
     if kind is dict or kind is MappingProxyType:
         return list(value.items()) if len(value) <= _MAX_ITEMS else []
-    if kind in _SCALARS or isinstance(value, _OPAQUE) or hasattr(kind, "__del__"):  # A copy would free what it shares.
+    if kind in SCALARS or isinstance(value, _OPAQUE) or hasattr(kind, "__del__"):  # A copy would free what it shares.
         return []
     items: list[tuple[Any, Any]] = []
     if isinstance(value, dict):
@@ -148,7 +148,7 @@ def _walk(node: Any, path: Path, visit: Callable[[Path, Any], Any], copies: bool
     items = None if isinstance(node, Tensor) or len(path) >= _MAX_DEPTH else children(node)
     if not items:
         result = visit(path, node.copy() if copies and type(node) in _MUTABLE else node)
-        if type(node) not in _SCALARS:
+        if type(node) not in SCALARS:
             seen[id(node)] = (node, result)
         return result
     twin = None
@@ -173,6 +173,8 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
 
 def leaves(value: Any) -> list[tuple[Path, Any]]:
     """All in `value` that is no container, or a list of nothing but numbers and strings."""
+    if type(value) in SCALARS or isinstance(value, Tensor):
+        return [((), value)]
     found: list[tuple[Path, Any]] = []
 
     def note(path: Path, leaf: Any) -> Any:

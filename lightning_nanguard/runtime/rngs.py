@@ -72,7 +72,7 @@ class Rngs:
             numpy,
             torch.get_rng_state(),
             self._backend and self._backend.get_rng_state(self._device),
-            [generator.get_state() for generator in self._held],
+            list(map(torch.Generator.get_state, self._held)),
         )
 
     def set(self, state: RngState) -> None:

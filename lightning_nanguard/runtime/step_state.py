@@ -17,7 +17,8 @@ from lightning_nanguard.runtime.attributes import Attributes
 from lightning_nanguard.runtime.state import LoggedValues, TrainingState
 from lightning_nanguard.runtime.written_weights import WrittenWeights
 
-_LOOKING = ("look for weights that the step writes to", "A skipped step may leave a trace in them.")
+MAY_LEAVE_A_TRACE = "A skipped step may leave a trace in them."
+_LOOKING = ("look for weights that the step writes to", MAY_LEAVE_A_TRACE)
 _layout = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -157,7 +158,7 @@ class StepState:
         try:
             self.attributes.capture()
         except Exception as error:
-            self._console.failed("copy the modules' attributes", error, "A skipped step may leave a trace in them.")
+            self._console.failed("copy the modules' attributes", error, MAY_LEAVE_A_TRACE)
         try:
             if self.slots:
                 self.buffers.capture()
@@ -165,7 +166,7 @@ class StepState:
                 self._memory = [(table, _copy_memory(name, table)) for name, table in self._memory_tables.items()]
             self.capture_metrics()
         except Exception as error:
-            self._console.failed("copy the buffers and metrics", error, "A skipped step may leave a trace in them.")
+            self._console.failed("copy the buffers and metrics", error, MAY_LEAVE_A_TRACE)
             self.slots, self.buffers, self._metrics, self._memory_tables = [], Entries([]), [], {}
 
     def capture_metrics(self) -> None:
@@ -174,9 +175,9 @@ class StepState:
         self._logged.capture()
 
     def restore(self) -> None:
-        with self._console.attempt("put back the modules' attributes", "A skipped step may leave a trace in them."):
+        with self._console.attempt("put back the modules' attributes", MAY_LEAVE_A_TRACE):
             self.attributes.restore()
-        with self._console.attempt("put back the buffers", "A skipped step may leave a trace in them."):
+        with self._console.attempt("put back the buffers", MAY_LEAVE_A_TRACE):
             self.buffers.restore()
             for layer in self._lazy:
                 if not _has_lazy_statistics(layer):  # The step made them, so there is no copy.
@@ -200,7 +201,7 @@ class StepState:
             table.update(saved)
 
     def restore_metrics(self, only_nonfinite: bool = False) -> None:
-        with self._console.attempt("put back the metrics", "A skipped step may leave a trace in them."):
+        with self._console.attempt("put back the metrics", MAY_LEAVE_A_TRACE):
             for metric in self._metrics:
                 if not only_nonfinite or metric.turned_nonfinite():
                     metric.restore()

@@ -17,14 +17,11 @@ from lightning_nanguard.adapters.lightning.runner import LightningEvaluationRunn
 from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import Incident, Stage
-from lightning_nanguard.diagnosis.replay.sandbox import ModuleContents, is_replaying
-from lightning_nanguard.diagnosis.trace.errors import Tie, WithoutNonFinite
-from lightning_nanguard.engine.errors import is_control_flow, unknown
-from lightning_nanguard.engine.evaluation import EvaluationGuard, Reports
-from lightning_nanguard.runtime import containers, results, tensors
-from lightning_nanguard.runtime.micro_batches import MicroBatch
+from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
+from lightning_nanguard.engine.errors import is_control_flow
+from lightning_nanguard.engine.evaluation import EvaluationGuard
+from lightning_nanguard.runtime import results
 from lightning_nanguard.runtime.patching import Wrapper, around_compiled_code, patch
-from lightning_nanguard.runtime.step_state import StepState
 
 _STEP_METHODS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -44,21 +41,12 @@ class GuardedEvaluation:
         is_scan: bool,
     ) -> None:
         self._trainer, self._loop = trainer, loop_of(trainer) if fit is None else fit.loop
-        self._loaders = loaders
-        self._status = "finished" if fit is None else "running"
-        runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
-        if fit is None:
-            reports = Reports.outside_fit(config, self._loop, history, notify)
-        else:
-            reports = Reports(fit.engine.incidents, fit.engine.monitor.timeline, fit.engine.monitor.step_number)
-        before_step = None
-        if trainer.state.fn == "fit" and config.intervenes and config.on_bad_samples != "skip_step":
-            before_step = StepState(self._loop.state, self._loop.console, LightningLoggedValues(trainer, True))
+        self._loaders, self._is_quiet = loaders, trainer.sanity_checking or is_scan
+        self._runner = runner = LightningEvaluationRunner(trainer, self._loop.state, stage, self._loop.ranks.sharded)
+        logged = LightningLoggedValues(trainer, validating=True) if trainer.state.fn == "fit" else None
         lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._runner, self._leaves_out = runner, before_step is not None
-        self._is_quiet = trainer.sanity_checking or is_scan
         self._guard = EvaluationGuard(
-            config, self._loop, runner, history, reports, before_step, lengths, self._is_quiet
+            config, self._loop, runner, history, notify, fit.engine if fit else None, logged, lengths, self._is_quiet
         )
         self._may_rerun = True
         self._logged: dict[str, Tensor] = {}
@@ -67,7 +55,7 @@ class GuardedEvaluation:
         self._patches = ExitStack()
         if fit is None:
             self._patches.callback(self._loop.signals.close)
-        is_within_ddp = self._leaves_out and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
+        is_within_ddp = self._guard.leaves_out and self._loop.ranks.size > 1 and not self._loop.ranks.sharded
         owner = trainer.lightning_module if is_within_ddp else trainer.strategy
         patch(self._patches, owner, self._step, _STEP_METHODS[stage])  # No exception may pass through DDP's forward.
         patch(self._patches, trainer.lightning_module, self._log, "log")  # A running mean tells nothing after a NaN.
@@ -85,21 +73,13 @@ class GuardedEvaluation:
         try:
             output = original(*arguments)
         except Exception as error:
-            if is_control_flow(error) or (caught := self._guard.catch(error, loader, self._may_rerun)) is None:
+            if is_control_flow(error) or (tie := self._guard.catch(error, loader, self._may_rerun)) is None:
                 raise
         else:
-            if self._leaves_out or not self._trainer.sanity_checking:
+            if self._guard.leaves_out or not self._trainer.sanity_checking:
                 self._guard.check(output, self._logged | self._runner.gathered(), loader)
             return output
-        return self._stand_in(*caught, original)
-
-    def _stand_in(self, kept: MicroBatch, tie: Tie, original: Wrapper) -> Any:
-        """An output of the usual form that is all NaN. Running the step also makes the collectives that it owes."""
-        contents = ModuleContents(self._trainer.lightning_module)
-        with torch.compiler.set_stance("force_eager"), WithoutNonFinite(tie.fill):
-            output = original(containers.map_tensors(kept.batch, tensors.fresh_copy), *kept.arguments)
-        self._guard.undo(contents.restore)
-        return containers.map_tensors(output, unknown)
+        return self._guard.stand_in(original, tie)
 
     @around_compiled_code
     def _log(self, original: Wrapper, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +95,7 @@ class GuardedEvaluation:
 
     def before_means(self) -> None:
         """Lightning averages the ranks' counts of samples as integers, which is exact only while they are equal."""
-        if self._leaves_out and self._loop.ranks.size > 1 and self._loop.ranks.any(self._guard.has_left_out):
+        if self._guard.leaves_out and self._loop.ranks.size > 1 and self._loop.ranks.any(self._guard.has_left_out):
             internals.count_samples_in_floats(internals.logged_results(self._trainer, validating=True))
 
     def end(self) -> None:
@@ -125,7 +105,7 @@ class GuardedEvaluation:
                 plain = name.partition("/dataloader_idx_")[0]
                 if isinstance(value, Tensor) and self._names & {plain, plain.removesuffix("_epoch")}:
                     aggregates[name] = value
-        self._guard.finish(aggregates, self._loop.position()._replace(batch_idx=self._batch_idx), self._status)
+        self._guard.finish(aggregates, self._loop.position()._replace(batch_idx=self._batch_idx))
 
     def close(self) -> None:
         self._patches.close()

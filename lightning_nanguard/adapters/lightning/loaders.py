@@ -16,8 +16,7 @@ from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
 from lightning_nanguard.runtime import containers
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.data.loaders import Source
-from lightning_nanguard.runtime.data.tap import Draw
-from lightning_nanguard.runtime.data.tracking import TrackedLoader, swap_out
+from lightning_nanguard.runtime.data.tracking import Draw, TrackedLoader, swap_out
 from lightning_nanguard.runtime.internals import version
 from lightning_nanguard.runtime.patching import Wrapper, patch
 

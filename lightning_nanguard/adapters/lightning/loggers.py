@@ -1,6 +1,7 @@
 """A Trainer's loggers."""
 
 import html
+import uuid
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,6 +10,8 @@ from lightning.pytorch import Trainer
 
 from lightning_nanguard.adapters.lightning import internals
 from lightning_nanguard.core.console import Console
+from lightning_nanguard.core.history import RunHistory
+from lightning_nanguard.reporting.timeline import Records, Timeline
 from lightning_nanguard.runtime.internals import is_a
 from lightning_nanguard.runtime.loggers import Board, Logger, Loggers
 
@@ -49,3 +52,13 @@ def _settings(trainer: Trainer) -> dict[str, Any]:
 def loggers_of(trainer: Trainer, console: Console) -> Loggers:
     loggers = list(map(_adapt, trainer.loggers)) if trainer.is_global_zero else []
     return Loggers(console, loggers, trainer.log_every_n_steps, partial(_settings, trainer))  # type: ignore[attr-defined]
+
+
+def record_outside_fit(trainer: Trainer, history: RunHistory, error: BaseException | None) -> None:
+    """Tell the tab of the start of the sanity check, or of an exception. It makes no collective call."""
+    console = Console(trainer.is_global_zero)
+    with console.attempt("write the NanGuard tab's data", ""):
+        if (loggers := loggers_of(trainer, console)).has_tensorboard:
+            records = Records(loggers, uuid.uuid4().hex[:12], history.lineage, internals.logger_step(trainer))
+            status, during = "failed" if error else "running", trainer.state.fn and trainer.state.fn.value
+            Timeline(records, history, loggers.hyperparameters()).flush(status, error, during)

@@ -51,7 +51,7 @@ def report(trainer: Trainer, engine: Engine, failure: Exception) -> str:
     else:
         step, snapshot = newest
         try:
-            with files.whole(path) as partial, files.opened(partial, "wb") as file:
+            with files.created(path) as file:
                 torch.save(_checkpoint(trainer, snapshot), file)
             saved = f"The snapshot from step {step:,} was saved from host memory to {path}."
         except Exception as error:

@@ -86,7 +86,7 @@ class TorchCheckpoints(Checkpoints):
         with self._console.attempt(f"write {path}"):
             saved = self._gather()
             if self._ranks.rank == 0:
-                with files.whole(path) as partial_name, files.opened(partial_name, "wb") as file:
+                with files.created(path) as file:
                     torch.save(saved, file)
             written = path
         return self._ranks.broadcast(written)

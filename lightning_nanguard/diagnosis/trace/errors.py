@@ -1,7 +1,7 @@
 """Ties an exception to a non-finite value: the step raises it again, and no longer does without such values."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -143,9 +143,7 @@ class _CleanReplay(ReplayMode):
         return mask & before
 
 
-class WithoutNonFinite(internals.TorchDispatchMode):
-    """Gets a real step past its check, so that it makes the collectives that the other ranks are waiting in."""
-
+class _WithoutNonFinite(internals.TorchDispatchMode):
     def __init__(self, fill: Fill) -> None:
         super().__init__()
         self._fill = fill
@@ -166,6 +164,12 @@ class Tie:
     """Whether it raised after a backward pass or a synchronized `log`, or would raise again despite `fill`."""
     other: MicroBatch | None = None
     """If the values were finite: the batch with which it did not raise."""
+
+    def run(self, step: Callable[..., Any], kept: MicroBatch, *arguments: Any) -> Any:
+        """Get the real step past its check, so that it makes the collectives that the other ranks are waiting in."""
+        batch = containers.map_tensors((self.other or kept).batch, tensors.fresh_copy)
+        with torch.compiler.set_stance("force_eager"), _WithoutNonFinite(self.fill):
+            return step(batch, *arguments)
 
 
 def may_be_tied(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Follows each batch of a `DataLoader` from its sampler, so that its samples are known."""
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,10 +13,62 @@ from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.runtime.data import internals
 from lightning_nanguard.runtime.data.loaders import Loader, Part
-from lightning_nanguard.runtime.data.tap import Draw, SamplerTap
 from lightning_nanguard.runtime.patching import Wrapper, patch
 
 _BATCHES_IN_TRANSIT = 2  # A loop may fetch one ahead, to know which is the last.
+
+
+Draw = Callable[[Part], Part]
+"""Gets what the sampler drew for a batch, and returns what is to be fetched."""
+
+
+class _StandIn:
+    """Passes for `inner`, also with a stateful loader. A copy or a pickle of it is one of `inner`."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        for name in ("state_dict", "load_state_dict"):  # A check against a protocol does not ask `__getattr__`.
+            if hasattr(inner, name):
+                setattr(self, name, getattr(inner, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.inner], 0)
+
+
+class _Tap(_StandIn):
+    """Sees a sampler's keys go by. `begin_pass` is called whenever the loader starts over."""
+
+    def __init__(self, sampler: Any, loader: Loader, begin_pass: Callable[[], Draw]) -> None:
+        super().__init__(sampler)
+        self._loader, self._begin_pass = loader, begin_pass
+        self._drawn: deque[Part] = deque(maxlen=loader.most_ahead + 1)
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loader.begin_pass()
+        return _Pass(iter(self.inner), self._loader, self._begin_pass(), self._drawn)
+
+    def delivered(self, ahead: int) -> Part | None:
+        """The batch that the iterator has just handed out. Counting from the newest holds even if it skipped some."""
+        while len(self._drawn) > ahead + 1:
+            self._drawn.popleft()
+        return self._drawn.popleft() if len(self._drawn) > ahead else None
+
+
+class _Pass(_StandIn, Iterator[Any]):
+    def __init__(self, iterator: Iterator[Any], loader: Loader, draw: Draw, drawn: deque[Part]) -> None:
+        super().__init__(iterator)
+        self._loader, self._draw, self._drawn = loader, draw, drawn
+
+    def __next__(self) -> Any:
+        drawn = next(self.inner)
+        self._drawn.append(part := self._draw(Part(self._loader, None, self._loader.keys_in(drawn))))
+        return self._loader.as_drawn(part.keys) if part.replaced and part.keys else drawn
 
 
 class TrackedLoader:
@@ -32,9 +85,9 @@ class TrackedLoader:
                 setattr(iterator, internals.SAMPLER, tap)
             self._follow(iterator, tap)
 
-    def _new_tap(self) -> SamplerTap | None:
+    def _new_tap(self) -> _Tap | None:
         sampler = getattr(self.original, self._sampler_name)
-        return SamplerTap(sampler, self._loader, self._begin_pass) if self._loader.has_keys else None
+        return _Tap(sampler, self._loader, self._begin_pass) if self._loader.has_keys else None
 
     def _make_iterator(self, original: Wrapper) -> Iterator[Any]:
         self._loader.note_settings(self.original)
@@ -50,7 +103,7 @@ class TrackedLoader:
             self._follow(iterator, tap)
         return iterator
 
-    def _follow(self, iterator: object, tap: SamplerTap | None) -> None:
+    def _follow(self, iterator: object, tap: _Tap | None) -> None:
         """A `Patch` would keep the iterator and its workers alive."""
         reference, next_batch = weakref.ref(iterator), getattr(type(iterator), internals.NEXT_BATCH)
 
@@ -86,7 +139,7 @@ class TrackedLoader:
         self._loader.close()
         if (iterator := internals.persistent_iterator(self.original)) is not None:
             vars(iterator).pop(internals.NEXT_BATCH, None)
-            if isinstance(tap := getattr(iterator, internals.SAMPLER, None), SamplerTap):
+            if isinstance(tap := getattr(iterator, internals.SAMPLER, None), _Tap):
                 setattr(iterator, internals.SAMPLER, tap.inner)
 
 
