@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_nanguard.adapters.guard import Guard
 from lightning_nanguard.adapters.plain import internals, misuse
-from lightning_nanguard.adapters.plain.loop import Tracker, open_board, ranks_of
+from lightning_nanguard.adapters.plain.loop import PlainTracker, open_board, ranks_of
 from lightning_nanguard.adapters.plain.runner import WORDS, FunctionRunner
 from lightning_nanguard.core import config, files
 from lightning_nanguard.core.console import Console
@@ -81,7 +81,7 @@ def guard_trainer(
 class TrainerGuard(Guard):
     def __init__(self, trainer: Any, keywords: dict[str, Any], sample_id: SampleId | None) -> None:
         self._configure(keywords, sample_id, "guard_trainer")
-        self._trainer, self._tracker = trainer, Tracker(self._config, self._samples_to_avoid, sample_id)
+        self._trainer, self._tracker = trainer, PlainTracker(self._config, self._samples_to_avoid, sample_id)
         self._engine: Engine | None = None
         self._tracked: TrackedLoader | None = None
         self._until_step_ends = ExitStack()

@@ -285,6 +285,13 @@ class Engine(Stages):
                 self.monitor.notices.totals(self.status)
         self.recovery.rates.apply(1)
 
+    def is_unfit_after(self, error: BaseException) -> bool:
+        """Whether the state must not be saved. The other ranks may not be here, so shards go unchecked."""
+        if self.config.intervenes and not isinstance(error, TrainingHaltedError) and not self.loop.ranks.sharded:
+            with self.loop.console.attempt("check the weights after an exception"):
+                return self.state_check.find_local() is not None
+        return self.config.intervenes and isinstance(error, TrainingHaltedError)
+
     def close(self) -> None:
         """Take off every patch."""
         self.updates.close()

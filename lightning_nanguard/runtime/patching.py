@@ -5,7 +5,7 @@ A patch is on one object, and lasts no longer than the run. Besides those in `PA
 - puts a tap between a loader's sampler and its iterator, and on that iterator's next batch (`data/tracking.py`),
 - stands in front of the signal handlers, so that they wait for a whole state (`signals.py`),
 - watches `GradScaler.scale` until a plain loop's first step (`adapters/plain/misuse.py`), and
-- swaps the code objects of the user's functions while it tests an edit (`diagnosis/repairs/editor.py`).
+- swaps the code objects of the user's functions while it tests an edit (`diagnosis/repairs/source_file.py`).
 """
 
 import operator

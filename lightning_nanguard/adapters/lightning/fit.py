@@ -18,7 +18,7 @@ from lightning_nanguard.adapters.lightning.loaders import LoaderTracker, source_
 from lightning_nanguard.adapters.lightning.loop import loop_of
 from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.policy import Policy
-from lightning_nanguard.core.records import Incident, TrainingHaltedError
+from lightning_nanguard.core.records import Incident
 from lightning_nanguard.core.trouble import Verdict
 from lightning_nanguard.engine.engine import Engine
 from lightning_nanguard.engine.observer import Observer
@@ -253,21 +253,16 @@ class GuardedFit:
         original()
 
     def _fail(self, error: BaseException) -> None:
-        engine, loop, is_unfit = self.engine, self.loop, False
-        may_check = engine.status != "starting" and engine.config.intervenes
-        if (failure := lost_device.find(loop.state.device)) is not None:
+        engine = self.engine
+        if (failure := lost_device.find(self.loop.state.device)) is not None:
             engine.step.phase = Phase.CLOSED  # Its batches are kept, since freeing pinned memory would now raise.
             error.add_note(lost_device.report(self._trainer, engine, failure))
-            is_unfit, may_check = True, False
+        had_started = engine.status != "starting"
         engine.finish(error)
-        if may_check:
-            with loop.console.attempt("check the weights after an exception"):
-                # The other ranks may not be here, and only their own shards may be non-finite.
-                is_unfit = isinstance(error, TrainingHaltedError)
-                is_unfit = is_unfit or not (loop.ranks.sharded or engine.state_check.find_local() is None)
-        for saver in self._trainer.checkpoint_callbacks if is_unfit else ():
-            if getattr(saver, "save_on_exception", False):
-                patch(self._patches, saver, nothing, "on_exception")
+        if failure is not None or (had_started and engine.is_unfit_after(error)):
+            for saver in self._trainer.checkpoint_callbacks:
+                if getattr(saver, "save_on_exception", False):
+                    patch(self._patches, saver, nothing, "on_exception")
 
     def _close_after(self, original: Wrapper, error: BaseException) -> None:
         self.close()

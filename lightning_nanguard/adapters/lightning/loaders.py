@@ -10,30 +10,26 @@ from torch.utils.data import DataLoader
 
 from lightning_nanguard.adapters.lightning import data_internals
 from lightning_nanguard.core.config import Config
-from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.diagnosis.replay.sandbox import is_replaying
 from lightning_nanguard.runtime import containers
 from lightning_nanguard.runtime.data import samples
 from lightning_nanguard.runtime.data.loaders import Source
-from lightning_nanguard.runtime.data.tracking import Draw, TrackedLoader, swap_out
+from lightning_nanguard.runtime.data.tracking import UNNAMED, Draw, Tracker
 from lightning_nanguard.runtime.internals import version
 from lightning_nanguard.runtime.patching import Wrapper, patch
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_UNNAMED = "Its bad samples are not named."
 
 
-class LoaderTracker:
-    """Lives from `setup` to `teardown`. Training swaps out the samples that `avoid` gives, before they are fetched."""
+class LoaderTracker(Tracker):
+    """Lives from `setup` to `teardown`."""
 
     def __init__(
         self, trainer: Trainer, config: Config, avoid: Callable[[], BadSamples | None], sample_id: SampleId | None
     ) -> None:
-        self._needs_good_ones, self._sample_id = config.on_bad_samples == "auto", sample_id
-        self._trainer, self._avoid, self._console = trainer, avoid, Console(trainer.is_global_zero)
-        self._tracked: dict[int, TrackedLoader] = {}
-        self._has_new_loaders = False
+        super().__init__(config, avoid, sample_id)
+        self._trainer, self._has_new_loaders = trainer, False
         datamodule = trainer.datamodule  # type: ignore[attr-defined]
         has_hook = datamodule is not None and any(
             not getattr(datamodule, hook).__qualname__.startswith("DataHooks.") for hook in _TRANSFER_HOOKS
@@ -50,8 +46,7 @@ class LoaderTracker:
     def close(self) -> None:
         self._patches.close()
         self._source, self._active = None, {}
-        while self._tracked:
-            self._tracked.popitem()[1].close()
+        super().close()
 
     def source_of(self, batch: Any) -> Source | None:
         """Where the batch that the step is about to get came from."""
@@ -72,17 +67,14 @@ class LoaderTracker:
     def _process_dataloader(self, original: Wrapper, dataloader: Any) -> Any:
         loader = original(dataloader)
         self._has_new_loaders = True
-        if isinstance(loader, DataLoader) and id(loader) not in self._tracked:
-            with self._console.attempt("follow a loader", _UNNAMED):
-                self._tracked[id(loader)] = TrackedLoader(loader, partial(self._begin_pass, loader), self._sample_id)
+        self._follow(loader, partial(self._begin_pass, loader))
         return loader
 
     def _begin_pass(self, loader: DataLoader[Any]) -> Draw:
         loaders = list(map(id, data_internals.active_loaders(self._trainer)[0])) if self._trainer.training else []
         if id(loader) not in loaders:
             return lambda part: part
-        number = loaders.index(id(loader)) if len(loaders) > 1 else None
-        return partial(swap_out, self._avoid, self._needs_good_ones, self._console, number)
+        return partial(self._swap_out, loaders.index(id(loader)) if len(loaders) > 1 else None)
 
     # From there to the step
 
@@ -92,7 +84,7 @@ class LoaderTracker:
             try:
                 self._source = self._claim(batch)
             except Exception as error:
-                self._console.failed("follow a batch", error, _UNNAMED)
+                self._console.failed("follow a batch", error, UNNAMED)
         return original(batch)
 
     def _batch_to_device(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +95,8 @@ class LoaderTracker:
 
     def _claim(self, batch: Any) -> Source | None:
         if self._has_new_loaders:
-            self._release_old_loaders()
+            self._has_new_loaders, self._active = False, {}
+            self._release(but=map(id, data_internals.all_loaders(self._trainer)))
         if (active := self._active.get(stage := id(self._trainer.state.stage))) is None:
             active = self._active[stage] = data_internals.active_loaders(self._trainer)
         loaders, layout = active
@@ -127,12 +120,6 @@ class LoaderTracker:
             batches.insert(place, samples.copy(each))
         batch = batches[0] if layout is None else layout.unflatten(batches)
         return data_internals.transfer_batch(self._trainer, batch, dataloader_idx)
-
-    def _release_old_loaders(self) -> None:
-        """A run that reloads its loaders must be able to free the old ones, and their workers."""
-        self._has_new_loaders, self._active = False, {}
-        for key in self._tracked.keys() - set(map(id, data_internals.all_loaders(self._trainer))):
-            self._tracked.pop(key).close()
 
 
 def source_of(loaders: LoaderTracker | None, arguments: tuple[Any, ...]) -> Source | None:

@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_nanguard.adapters.guard import Guard
 from lightning_nanguard.adapters.plain import internals, misuse
 from lightning_nanguard.adapters.plain.following import Followed, Following
-from lightning_nanguard.adapters.plain.loop import TorchCheckpoints, Tracker, open_board, ranks_of
+from lightning_nanguard.adapters.plain.loop import PlainTracker, TorchCheckpoints, open_board, ranks_of
 from lightning_nanguard.adapters.plain.runner import SPREAD, WORDS, FunctionRunner, checked
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.samples import SampleId
@@ -79,7 +79,7 @@ class NanGuard(Guard):
         self._steps_scheduler = scheduler is not None and not is_a(scheduler, "ReduceLROnPlateau")
         self._accumulation = getattr(optimizer, "gradient_state", None)
         """Accelerate's, which says whether this batch ends a step."""
-        self._tracker = Tracker(self._config, self._samples_to_avoid, sample_id)
+        self._tracker = PlainTracker(self._config, self._samples_to_avoid, sample_id)
         self._following = Following(lambda *args: self._tracker.begin_pass(*args) if self._engine else None)
         self._engine: Engine | None = None
         self._versions: list[int] | None = None

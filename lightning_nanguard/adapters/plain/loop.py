@@ -1,22 +1,18 @@
 """The parts of a `Loop` that any loop outside Lightning's Trainer needs."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 
 from lightning_nanguard.adapters.plain import internals
 from lightning_nanguard.adapters.plain.runner import FunctionRunner
 from lightning_nanguard.core import files
-from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.console import Console
-from lightning_nanguard.core.samples import BadSamples, SampleId
-from lightning_nanguard.runtime.data.tracking import TrackedLoader, swap_out
+from lightning_nanguard.runtime.data.tracking import TrackedLoader, Tracker
 from lightning_nanguard.runtime.loggers import Board
 from lightning_nanguard.runtime.loop import Checkpoints
 from lightning_nanguard.runtime.ranks import Ranks
@@ -45,31 +41,13 @@ def open_board(stack: ExitStack, log_dir: str, console: Console, writer: Any = N
     return []
 
 
-class Tracker:
-    """Knows the latest loaders, so that it can tell which samples a batch holds, and swap out those to `avoid`."""
-
-    def __init__(self, config: Config, avoid: Callable[[], BadSamples | None], sample_id: SampleId | None) -> None:
-        self._is_on, self._sample_id, self._console = config.diagnose, sample_id, Console(speaks=True)
-        self._swap_out = partial(swap_out, avoid, config.on_bad_samples == "auto", self._console)
-        self._tracked: dict[int, TrackedLoader] = {}
-
+class PlainTracker(Tracker):
     def begin_pass(self, loader: Any, number: int | None = None, ahead: int = 0) -> TrackedLoader | None:
         """Call this ahead of iterating over it. `number` tells it from others that give to the same step."""
-        if not (self._is_on and isinstance(loader := internals.plain_loader(loader), DataLoader)):
-            return None
-        with self._console.attempt("follow a loader", "Its bad samples are not named."):
-            if len(self._tracked) >= _LOADERS_KEPT and id(loader) not in self._tracked:
-                self._tracked.pop(next(iter(self._tracked))).close()
-            if id(loader) not in self._tracked:
-                self._tracked[id(loader)] = TrackedLoader(
-                    loader, lambda: partial(self._swap_out, number), self._sample_id
-                )
-            self._tracked[id(loader)].begin_anew(ahead)
-        return self._tracked.get(id(loader))
-
-    def close(self) -> None:
-        while self._tracked:
-            self._tracked.popitem()[1].close()
+        if tracked := self._follow(internals.plain_loader(loader), lambda: partial(self._swap_out, number)):
+            tracked.begin_anew(ahead)
+            self._release(but=list(self._tracked)[-_LOADERS_KEPT:])
+        return tracked
 
 
 class TorchCheckpoints(Checkpoints):

@@ -1,6 +1,6 @@
 """Adds the bad samples to a diagnosis and, where asked, makes the micro-batches anew without them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from lightning_nanguard.core.history import RunHistory
 from lightning_nanguard.core.records import MAX_SAMPLES_LISTED, Diagnosis, Stage, finding_of, fold_key
 from lightning_nanguard.core.samples import BadSample
 from lightning_nanguard.diagnosis.experiments.rows import batch_with_rows
+from lightning_nanguard.diagnosis.repeats import Backoff
 from lightning_nanguard.diagnosis.replay.mode import Deadline, Interruption, NeedsCollective, reason
 from lightning_nanguard.diagnosis.samples.builders import RowBatchBuilder, SampleBatchBuilder
 from lightning_nanguard.diagnosis.samples.notes import Notes, describe_sample
@@ -23,7 +24,6 @@ from lightning_nanguard.runtime.data.samples import as_index
 from lightning_nanguard.runtime.data.worker import WorkerError
 from lightning_nanguard.runtime.micro_batches import MicroBatch
 
-_MISSES_BEFORE_BACKOFF = 3
 _BY_ROWS = "The rows of the batch stand in for its samples."
 
 
@@ -55,8 +55,7 @@ class SampleFinder:
         self._console = console
         self._config, self._history, self._stage, self._gather = config, history, stage, gather
         self._earlier: defaultdict[Hashable, EarlierResults] = defaultdict(EarlierResults)
-        self._misses: Counter[Hashable] = Counter()
-        self._waits: Counter[Hashable] = Counter()
+        self._backoffs: defaultdict[Hashable, Backoff] = defaultdict(Backoff)
 
     def find(self, fault: Fault, micro_batches: Sequence[MicroBatch]) -> Diagnosis:
         diagnosis, cause, repairs, is_fatal = fault.diagnosis, fault.diagnosis.cause, fault.repairs, fault.is_fatal
@@ -66,8 +65,7 @@ class SampleFinder:
             return diagnosis
         if fault.replayer.runner.sharded and cause.phase != "input":  # Only the trace of all ranks can name one there.
             return diagnosis
-        may_replay = not self._waits[key] and not has_enough
-        self._waits[key] = max(0, self._waits[key] - 1)
+        may_replay = not self._backoffs[key].skips() and not has_enough
         fault = replace(fault, may_replay=may_replay)
         mine = _Found()
         for kept in micro_batches if may_replay or fault.fields else ():
@@ -81,10 +79,9 @@ class SampleFinder:
         found = self._gather(mine)
         failing = sum(each.failing for each in found)
         if failing or any(each.has_other_cause for each in found):
-            self._misses[key] = self._waits[key] = 0
+            del self._backoffs[key]
         elif may_replay:
-            self._misses[key] += 1
-            self._waits[key] = int(2 ** (self._misses[key] - _MISSES_BEFORE_BACKOFF))
+            self._backoffs[key].note_in_vain()
         notes = next((each for each in found if each.failing), found[min(cause.rank or 0, len(found) - 1)]).notes
         return replace(
             diagnosis,

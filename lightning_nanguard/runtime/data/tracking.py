@@ -3,18 +3,20 @@
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_nanguard.core.config import Config
 from lightning_nanguard.core.console import Console
 from lightning_nanguard.core.samples import BadSamples, SampleId
 from lightning_nanguard.runtime.data import internals
 from lightning_nanguard.runtime.data.loaders import Loader, Part
 from lightning_nanguard.runtime.patching import Wrapper, patch
 
+UNNAMED = "Its bad samples are not named."
 _BATCHES_IN_TRANSIT = 2  # A loop may fetch one ahead, to know which is the last.
 
 
@@ -143,13 +145,32 @@ class TrackedLoader:
                 setattr(iterator, internals.SAMPLER, tap.inner)
 
 
-def swap_out(
-    avoid: Callable[[], BadSamples | None], needs_good_ones: bool, console: Console, number: int | None, part: Part
-) -> Part:
-    """Put good samples in place of those that `avoid` gives, before they are fetched. `number` is the loader's."""
-    if part.keys is not None and (bad := avoid()) and (known := bad.of_loader("train", number)):
-        with console.attempt("swap a bad sample out"):
-            keys, replaced = part.loader.without_known(part.keys, known)
-            if len(replaced) < len(keys) or not needs_good_ones:
-                return part._replace(keys=keys, replaced=replaced)
-    return part
+class Tracker:
+    """Knows a run's loaders. Training swaps out the samples that `avoid` gives, before they are fetched."""
+
+    def __init__(self, config: Config, avoid: Callable[[], BadSamples | None], sample_id: SampleId | None) -> None:
+        self._config, self._avoid, self._sample_id, self._console = config, avoid, sample_id, Console(speaks=True)
+        self._tracked: dict[int, TrackedLoader] = {}
+
+    def _follow(self, loader: object, begin_pass: Callable[[], Draw]) -> TrackedLoader | None:
+        if self._config.diagnose and isinstance(loader, DataLoader) and id(loader) not in self._tracked:
+            with self._console.attempt("follow a loader", UNNAMED):
+                self._tracked[id(loader)] = TrackedLoader(loader, begin_pass, self._sample_id)
+        return self._tracked.get(id(loader))
+
+    def _swap_out(self, number: int | None, part: Part) -> Part:
+        """`number` is the loader's."""
+        if part.keys is not None and (bad := self._avoid()) and (known := bad.of_loader("train", number)):
+            with self._console.attempt("swap a bad sample out"):
+                keys, replaced = part.loader.without_known(part.keys, known)
+                if len(replaced) < len(keys) or self._config.on_bad_samples == "replace":
+                    return part._replace(keys=keys, replaced=replaced)
+        return part
+
+    def _release(self, but: Iterable[int] = ()) -> None:
+        """Let go of the loaders, but for those with these ids, so that they and their workers can be freed."""
+        for key in self._tracked.keys() - but:
+            self._tracked.pop(key).close()
+
+    def close(self) -> None:
+        self._release()
