@@ -44,13 +44,16 @@ class Scan:
             if (tensor := items[index]) is not None and tensor.is_contiguous():
                 large[index], items[index] = (flat := tensor.view(-1)).dot(flat).item(), None
         present = [item for item in items if item is not None]
-        norms = iter(internals.norms(present, torch.float32) if present else ())
-        if self._is_on_host:
-            return [large.get(at, 0.0) if item is None else next(norms).item() ** 2 for at, item in enumerate(items)]
+        norms = list(internals.norms(present, torch.float32)) if present else []
         if len(present) < len(items):
-            zero = torch.zeros((), dtype=torch.float32, device=self._device)
-            norms = iter([zero if item is None else next(norms) for item in items])
-        return torch.stack(list(norms)).detach().square_()
+            zero, found = torch.zeros((), dtype=torch.float32, device=self._device), iter(norms)
+            norms = [zero if item is None else next(found) for item in items]
+        if not self._is_on_host:
+            return torch.stack(norms).detach().square_()
+        on_host = [norm * norm for norm in map(Tensor.item, norms)]  # Stacking them would take longer.
+        for index in large:
+            on_host[index] = large[index]
+        return on_host
 
 
 def to_host(parts: Sequence[Squares]) -> list[list[float]]:
