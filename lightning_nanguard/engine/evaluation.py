@@ -73,11 +73,8 @@ class EvaluationGuard:
             if loop.loggers.has_tensorboard:
                 timeline = Timeline(Records(loop.loggers, run_id, history.lineage, self._step), history, {})
             self._incidents = Incidents(loop, history, config.folder, run_id, timeline, notify)
-        self._status, self._is_quiet, self._catches_errors = (
-            "running" if fit else "finished",
-            is_quiet,
-            config.catch_errors,
-        )
+        self._status = "running" if fit else "finished"
+        self._is_quiet, self._catches_errors = is_quiet, config.catch_errors
         self.leaves_out = logged is not None and config.intervenes and config.on_bad_samples != "skip_step"
         self._before_step = StepState(loop.state, loop.console, logged) if self.leaves_out else None
         self._lengths, self._failed = lengths, Counter[int]()
